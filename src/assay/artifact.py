@@ -1,0 +1,103 @@
+"""Artifacts: folders and records that appear whole or not at all, and say how they were made."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from assay import __version__
+from assay.errors import AssayError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Record = dict[str, Any]
+
+
+def versions(distributions: Iterable[str]) -> dict[str, str]:
+    return {"llm-assay": __version__} | {name: metadata.version(name) for name in distributions}
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace `path` in one step."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = _partial(path)
+    partial.write_text(text, encoding="utf-8", newline="")
+    partial.replace(path)
+
+
+def write_record(path: Path, record: Record) -> None:
+    whole = {"format_version": FORMAT_VERSION} | record
+    write_text(path, json.dumps(whole, indent=1, allow_nan=False) + "\n")
+
+
+def read_record(path: Path) -> Record:
+    try:
+        record = json.loads(path.read_bytes())
+        version = record["format_version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise AssayError(
+            f"{path} is missing or damaged. Delete it and run the workflow again."
+        ) from error
+    if version != FORMAT_VERSION:
+        raise AssayError(
+            f"{path} has format version {version}; this release reads {FORMAT_VERSION}. "
+            "Upgrade llm-assay."
+        )
+    return record
+
+
+def read_manifest(folder: Path) -> Record:
+    return read_record(folder / MANIFEST)
+
+
+@contextmanager
+def create(
+    folder: Path, kind: str, libraries: Iterable[str] = (), **fields: Any
+) -> Iterator[tuple[Path, Record]]:
+    """Yield an empty folder and its manifest to fill. On success they become `folder`."""
+    partial = _partial(folder)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    manifest: Record = {"kind": kind, **fields, "versions": versions(libraries)}
+    try:
+        yield partial, manifest
+        manifest["files"] = {
+            path.name: {"bytes": path.stat().st_size, "sha256": _sha256(path)}
+            for path in sorted(partial.iterdir())
+        }
+        write_record(partial / MANIFEST, manifest)
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def verify(folder: Path) -> None:
+    """Refuse a folder whose files are not those that its manifest lists."""
+    for name, expected in read_manifest(folder)["files"].items():
+        path = folder / name
+        if not path.is_file() or _sha256(path) != expected["sha256"]:
+            raise AssayError(
+                f"{path} is missing or has changed since it was written. "
+                f"Delete {folder} and run the workflow again."
+            )
+
+
+def link(target: Path, name: Path) -> None:
+    """Make `target` appear as `name` without a second copy."""
+    name.symlink_to(os.path.realpath(target))
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,25 @@
+"""The user's settings: typed, frozen, and checked once at the edge."""
+
+from assay.config.schema import (
+    GROUP_SIZES,
+    Benchmark,
+    Calibration,
+    Config,
+    Limits,
+    Model,
+    Parity,
+    Recipe,
+    Variant,
+)
+
+__all__ = [
+    "GROUP_SIZES",
+    "Benchmark",
+    "Calibration",
+    "Config",
+    "Limits",
+    "Model",
+    "Parity",
+    "Recipe",
+    "Variant",
+]

@@ -1,0 +1,118 @@
+"""From YAML files to a `Config`, or to messages that name the key and the remedy."""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from assay.config.base import KeyProblem, suggest
+from assay.config.schema import Config
+from assay.config.text import read_text
+from assay.errors import AssayError, redact
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to read, so `1.10` stays a name and `1e-3` counts."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, form) for tag, form in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, Hashable):
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise AssayError(f"line {line}: {key.value} is set twice. Keep one.")
+                seen.add(key.value)
+        return node
+
+
+def load_config(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Config:
+    """Later files, then `overrides`, replace single keys of the earlier ones."""
+    data: dict[str, Any] = {}
+    for layer in [*map(_read_yaml, paths), overrides or {}]:
+        data = _merge(data, layer)
+    try:
+        return Config.model_validate(data)
+    except ValidationError as error:
+        where = origin(paths, overrides)
+        lines = [f"{where}: {_explain(details)}" for details in error.errors()]
+        raise AssayError(redact("\n".join(lines))) from None
+
+
+def origin(paths: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
+    """What to call the config in a message."""
+    return " + ".join([path.name for path in paths] + (["--config"] if overrides else []))
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        data = yaml.load(text, _Loader)
+    except AssayError as error:
+        raise AssayError(f"{path.name}: {error}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        remedy = (
+            "Use spaces, not tabs."
+            if "\\t" in str(error.problem)
+            else "Check the indentation, colons, brackets and quotes up to there."
+        )
+        raise AssayError(f"{path.name}: line {line}: {error.problem}. {remedy}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise AssayError(f"{path.name}: line {line} has a control character. Remove it.") from None
+    if not isinstance(data, dict):
+        raise AssayError(f"{path.name} holds no settings. It needs `models:` and `variants:`.")
+    return data
+
+
+def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in layer.items():
+        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _merge(base[key], value) if both else value
+    return merged
+
+
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "dict": "`key: value` pairs",
+    "model": "`key: value` pairs",
+}
+
+
+def _explain(details: ErrorDetails) -> str:
+    keys = [str(part) for part in details["loc"] if part != "[key]" and not isinstance(part, int)]
+    kind, context = details["type"], details.get("ctx", {})
+    value = "nothing" if details["input"] is None else f"{details['input']!r:.80}"
+    if kind == "value_error":
+        problem = context["error"]
+        keys += [problem.key] if isinstance(problem, KeyProblem) else []
+        message = str(problem)
+    elif kind == "missing":
+        message = "this key is required. Add it."
+    elif kind == "literal_error":
+        choices = re.findall(r"'([^']+)'", context["expected"])
+        message = f"{value} is not supported. {suggest(str(details['input']), choices)}"
+    elif kind == "greater_than_equal":
+        message = f"{value} is too small. Use {context['ge']} or more."
+    elif kind == "less_than_equal":
+        message = f"{value} is too large. Use {context['le']} or less."
+    elif expected := _EXPECTED.get(kind.split("_")[0]):
+        message = f"got {value}. Write {expected}."
+    else:
+        message = f"got {value}. {details['msg']}."
+    return f"{'.'.join(keys)}: {message}"

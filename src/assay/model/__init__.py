@@ -1,0 +1,1 @@
+"""Source models: fetching, reading, describing and streaming them."""

@@ -1,0 +1,139 @@
+"""Checkpoints in safetensors, float or quantized, read and written one tensor at a time."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that most checkpoints hold)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from assay.errors import AssayError
+from assay.model.architecture import dangling, read_architecture, read_json
+from assay.weights import Floats, QuantizedWeight
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+Tensor = NDArray[Any] | QuantizedWeight
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that hold a checkpoint's tensors."""
+    if (folder / SINGLE).is_symlink() or (folder / SINGLE).exists():
+        return [SINGLE]
+    if not (folder / INDEX).exists():
+        raise AssayError(
+            f"{folder} has neither {SINGLE} nor {INDEX}. Use a model with safetensors weights; "
+            "pickled ones are not read."
+        )
+    names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+    for name in names:
+        if Path(name).name != name:
+            raise AssayError(f"{folder / INDEX} names {name!r}, outside its folder. Repair it.")
+    return names
+
+
+class Checkpoint:
+    """A folder with `config.json` and tensors whose shapes have been checked against it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.architecture = read_architecture(folder)
+        self._files: dict[str, Path] = {}
+        shapes: dict[str, tuple[int, ...]] = {}
+        for path in map(folder.joinpath, weight_files(folder)):
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118  (not a dict)
+                    self._files[name] = path
+                    shapes[name] = tuple(file.get_slice(name).get_shape())
+        for name, shape in self.architecture.shapes.items():
+            if not self.is_quantized(name) and shapes.get(name) != shape:
+                found = f"has the shape {list(shapes[name])}" if name in shapes else "is missing"
+                raise AssayError(
+                    f"{folder}: the tensor {name} {found}, but config.json asks for "
+                    f"{list(shape)}. Use the config that belongs to these weights."
+                )
+
+    def is_quantized(self, name: str) -> bool:
+        return f"{name}.scales" in self._files
+
+    def stored(self, name: str) -> NDArray[Any]:
+        # Opening the file for each tensor drops its mapped pages again, so memory stays flat.
+        with _open(self._files[name]) as file:
+            return file.get_tensor(name)
+
+    def floats(self, name: str) -> Floats:
+        if self.is_quantized(name):
+            return self.quantized(name).dequantize()
+        return self.stored(name).astype(np.float32, copy=False)
+
+    def quantized(self, name: str) -> QuantizedWeight:
+        bits = 4 if f"{name}.uint4" in self._files else 8
+        zero_points = f"{name}.zero_points"
+        return QuantizedWeight(
+            packed=self.stored(f"{name}.uint{bits}"),
+            scales=self.stored(f"{name}.scales"),
+            zero_points=self.stored(zero_points) if zero_points in self._files else None,
+            bits=bits,
+        )
+
+    def matrix(self, names: Sequence[str]) -> Floats | QuantizedWeight:
+        """The named matrices as one, with their outputs in that order."""
+        if self.is_quantized(names[0]):
+            return QuantizedWeight.stack([self.quantized(name) for name in names])
+        parts = [self.floats(name) for name in names]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+class CheckpointWriter:
+    """Writes a checkpoint shard by shard. `close` adds the index and the source's config."""
+
+    def __init__(self, folder: Path, source: Path) -> None:
+        self._folder = folder
+        self._source = source
+        self._shards = 0
+        self._index: dict[str, str] = {}
+
+    def add_shard(self, tensors: Mapping[str, Tensor]) -> None:
+        arrays: dict[str, NDArray[Any]] = {}
+        for name, tensor in tensors.items():
+            if isinstance(tensor, QuantizedWeight):
+                arrays[f"{name}.uint{tensor.bits}"] = tensor.packed
+                arrays[f"{name}.scales"] = tensor.scales
+                if tensor.zero_points is not None:
+                    arrays[f"{name}.zero_points"] = tensor.zero_points
+            else:
+                arrays[name] = tensor
+        shard = f"weights-{self._shards:03}.safetensors"
+        save_file({k: np.ascontiguousarray(v) for k, v in arrays.items()}, self._folder / shard)
+        self._index |= dict.fromkeys(arrays, shard)
+        self._shards += 1
+
+    def close(self) -> None:
+        (self._folder / INDEX).write_text(json.dumps({"weight_map": self._index}, indent=1))
+        shutil.copyfile(self._source / "config.json", self._folder / "config.json")
+
+
+def to_fp16(name: str, weight: Floats) -> NDArray[np.float16]:
+    with np.errstate(over="ignore"):
+        narrow = weight.astype(np.float16)
+    if not np.isfinite(narrow).all():
+        raise AssayError(f"{name} has values beyond the range of fp16. Use precision fp32.")
+    return narrow
+
+
+def _open(path: Path) -> Any:
+    if path.is_symlink() and not path.exists():
+        raise dangling(path)
+    try:
+        return safe_open(path, framework="np")
+    except (SafetensorError, FileNotFoundError) as error:
+        raise AssayError(
+            f"{path.resolve()} is missing, truncated or damaged ({error}). "
+            "Download or copy it again."
+        ) from None

@@ -1,0 +1,104 @@
+"""transformers' own forward pass, with one layer's weights in memory at a time.
+
+Nothing here uses our wiring, so it can serve as the oracle.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from assay.model.checkpoint import Checkpoint
+
+_TOKENS_PER_CALL = 1024  # keeps a call's activations near the CPU's cache
+
+
+class _Bypass(nn.Module):
+    """Stands in for a layer, and remembers the masks and positions that the model hands it."""
+
+    def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
+        self.arguments = arguments
+        return hidden
+
+
+class StreamedModel:
+    """Call `embed`, then `advance` inside `layer` for each layer, then `head`."""
+
+    def __init__(self, checkpoint: Checkpoint, device: str = "cpu") -> None:
+        self._checkpoint = checkpoint
+        self._architecture = checkpoint.architecture
+        self._device = torch.device(device)
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        with torch.device("meta"):
+            self._model = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            ).eval()
+        decoder = self._model.get_decoder()
+        # The rotary table is computed, not stored, so it is built again off the meta device.
+        decoder.rotary_emb = type(decoder.rotary_emb)(config).to(self._device)
+        self._layers = list(decoder.layers)
+        self._bypasses = [_Bypass() for _ in self._layers]
+        decoder.layers = nn.ModuleList(self._bypasses)
+        family = self._architecture.family
+        self._load(self._model.get_submodule(family.final_norm), family.final_norm)
+
+    @torch.no_grad()
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Hidden states for `[rows, length]` tokens. They stay on the CPU between layers."""
+        table = self._model.get_input_embeddings()
+        with self._loaded(table, self._architecture.embedding.name):
+            hidden = torch.stack([table(row.to(self._device)).cpu() for row in tokens])
+        self.normed(hidden[:1])  # lets each bypass see its layer's arguments for this length
+        return hidden
+
+    @contextmanager
+    def layer(self, index: int) -> Iterator[nn.Module]:
+        with self._loaded(self._layers[index], self._architecture.layers[index].name):
+            yield self._layers[index]
+
+    @torch.no_grad()
+    def call(self, index: int, hidden: Tensor) -> Tensor:
+        return self._layers[index](hidden.to(self._device), **self._bypasses[index].arguments)
+
+    def advance(self, index: int, hidden: Tensor) -> None:
+        """Replace `hidden` with the output of the layer, which must be loaded."""
+        for chunk in chunks(hidden):
+            chunk.copy_(self.call(index, chunk))
+
+    @torch.no_grad()
+    def normed(self, hidden: Tensor) -> Tensor:
+        """The head's input, given the last layer's output."""
+        decoder = self._model.get_decoder()
+        return decoder(inputs_embeds=hidden.to(self._device), use_cache=False).last_hidden_state
+
+    def head(self, hidden: Tensor) -> Iterator[Tensor]:
+        """Each row's logits, given the last layer's output."""
+        with self._loaded(self._model.get_output_embeddings(), self._architecture.head.name):
+            for row in hidden.split(1):
+                with torch.no_grad():
+                    output = self._model(inputs_embeds=row.to(self._device), use_cache=False)
+                yield output.logits[0].cpu()
+
+    def _load(self, module: nn.Module, prefix: str) -> None:
+        state = {
+            name: torch.from_numpy(self._checkpoint.floats(f"{prefix}.{name}")).to(self._device)
+            for name in module.state_dict()
+        }
+        module.load_state_dict(state, assign=True)
+        module.requires_grad_(False)
+
+    @contextmanager
+    def _loaded(self, module: nn.Module, prefix: str) -> Iterator[None]:
+        self._load(module, prefix)
+        try:
+            yield
+        finally:
+            module.to("meta")
+
+
+def chunks(hidden: Tensor) -> tuple[Tensor, ...]:
+    """Views of `[rows, length, width]` that are the right size for one call."""
+    return torch.split(hidden, max(1, _TOKENS_PER_CALL // hidden.shape[1]))

@@ -1,0 +1,1 @@
+"""Quantizers: array functions that return a `QuantizedWeight` and know no runtime."""

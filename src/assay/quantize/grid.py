@@ -1,0 +1,109 @@
+"""Choosing each group's scale and zero point."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from assay.errors import AssayError
+from assay.weights import Bytes, Floats, QuantizedWeight, pack
+
+# Fractions of a group's full range to try. Rounding errors weigh more with fewer bits, so
+# clipping harder pays only there.
+_CLIPS = {4: np.linspace(1.0, 0.7, 13), 8: np.linspace(1.0, 0.994, 4)}
+_VALUES_PER_BLOCK = 1 << 16  # the search passes over a block many times, so it should stay cached
+_SMALLEST_SCALE = float(np.finfo(np.float16).smallest_subnormal)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int
+    group_size: int
+    symmetric: bool
+    clip_search: bool
+
+    @property
+    def top(self) -> int:
+        """The largest integer."""
+        return 2**self.bits - 1
+
+
+@dataclass(frozen=True)
+class Grid:
+    scheme: Scheme
+    scales: Floats  # [outputs, groups], exact in fp16
+    zero_points: Floats  # [outputs, groups], whole numbers
+
+    def holding(self, integers: Bytes) -> QuantizedWeight:
+        return QuantizedWeight(
+            packed=pack(integers, self.scheme.bits),
+            scales=self.scales.astype(np.float16),
+            zero_points=None if self.scheme.symmetric else self.zero_points.astype(np.uint8),
+            bits=self.scheme.bits,
+        )
+
+
+def fit_grid(weight: Floats, scheme: Scheme, importance: Floats | None = None) -> Grid:
+    """The grid with the least squared rounding error, each input weighted by `importance`."""
+    outputs, inputs = weight.shape
+    groups = inputs // scheme.group_size
+    scales, zero_points = np.empty((2, outputs, groups), np.float32)
+    if importance is not None:
+        importance = np.ascontiguousarray(importance.reshape(groups, -1).T)[:, None, :]
+    step = max(1, _VALUES_PER_BLOCK // inputs)
+    for start in range(0, outputs, step):
+        rows = slice(start, start + step)
+        # [group_size, rows, groups]: numpy reduces a leading axis far faster than a short last one.
+        block = weight[rows].reshape(-1, groups, scheme.group_size).transpose(2, 0, 1).copy()
+        scales[rows], zero_points[rows] = _search(block, scheme, importance)
+    return Grid(scheme, scales, zero_points)
+
+
+def _search(block: Floats, scheme: Scheme, importance: Floats | None) -> tuple[Floats, Floats]:
+    low, high = np.minimum(block.min(axis=0), 0), np.maximum(block.max(axis=0), 0)
+    if not (high - low).max() / 2 ** (scheme.bits - 1) <= np.finfo(np.float16).max:
+        raise AssayError("the model has weights that are not finite or absurdly large. Replace it.")
+    best_scales, best_zero_points = _spanning(low, high, 1.0, scheme)
+    if not scheme.clip_search:
+        return best_scales, best_zero_points
+    least = np.full_like(low, np.inf)
+    error = np.empty_like(block)
+    for clip in _CLIPS[scheme.bits].tolist():
+        scales, zero_points = _spanning(low, high, clip, scheme)
+        np.divide(block, scales, out=error)
+        np.rint(error, out=error)
+        np.maximum(error, -zero_points, out=error)
+        np.minimum(error, scheme.top - zero_points, out=error)
+        error *= scales
+        error -= block
+        error *= error
+        if importance is not None:
+            error *= importance
+        total = error.sum(axis=0)
+        better = total < least
+        least = np.minimum(total, least)
+        best_scales = np.where(better, scales, best_scales)
+        best_zero_points = np.where(better, zero_points, best_zero_points)
+    return best_scales, best_zero_points
+
+
+def _spanning(low: Floats, high: Floats, clip: float, scheme: Scheme) -> tuple[Floats, Floats]:
+    """The grid over the fraction `clip` of the range from `low` to `high`."""
+    middle = 2 ** (scheme.bits - 1)
+    if scheme.symmetric:
+        # There is one more integer below the middle than above. The scale's sign turns that
+        # longer side towards the largest weight.
+        scales = _as_stored(np.where(-low >= high, -low, -high) * (clip / middle))
+        return scales, np.full_like(scales, middle)
+    scales = _as_stored((high - low) * (clip / scheme.top))
+    return scales, np.clip(np.rint(-low * clip / scales), 0, scheme.top)
+
+
+def _as_stored(scales: Floats) -> Floats:
+    """Round to fp16 before any integer is chosen, so that storing a scale loses nothing."""
+    stored = scales.astype(np.float16).astype(np.float32)
+    # The steps between subnormal numbers are so coarse that rounding down would clip weights.
+    coarse = np.abs(scales) < np.finfo(np.float16).smallest_normal
+    if coarse.any():
+        steps = np.maximum(np.ceil(np.abs(scales[coarse]) / _SMALLEST_SCALE), 1)
+        stored[coarse] = np.copysign(steps * _SMALLEST_SCALE, scales[coarse])
+    return stored

@@ -1,0 +1,83 @@
+"""The one way to run a variant. Parity, timing and generation are written against it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from assay.errors import AssayError
+
+Rows = Sequence[Sequence[int]]
+Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class SessionSettings:
+    device: str
+    threads: int
+    capacity: int  # the most tokens that a row may hold
+
+
+class Session(ABC):
+    """A loaded model and its cache. Callers pass rows without padding; each runtime pads."""
+
+    def __init__(self, settings: SessionSettings) -> None:
+        self.capacity = settings.capacity
+        self.lengths: list[int] = []  # tokens cached per row; empty after a reset
+
+    def feed(self, rows: Rows) -> Logits:
+        """Append `rows` to the cache and return each row's last logits, `[batch, vocabulary]`.
+
+        The array is valid until the next call.
+        """
+        return self._feed(rows, all_positions=False)[:, 0]
+
+    def feed_all(self, rows: Rows) -> list[Logits]:
+        """Append `rows` to the cache and return `[len(row), vocabulary]` logits for each."""
+        logits = self._feed(rows, all_positions=True)
+        return [self._unpad(padded, len(row)) for padded, row in zip(logits, rows, strict=True)]
+
+    def reset(self) -> None:
+        """Empty the cache. The next call may have another batch size."""
+        self.lengths = []
+
+    def truncate(self, length: int) -> None:
+        """Keep at most the first `length` tokens of each row."""
+        if length <= 0:
+            self.reset()
+        else:
+            self.lengths = [min(cached, length) for cached in self.lengths]
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """The settings in force. `compute` is the precision that matmuls really run in."""
+
+    def kernels(self) -> dict[str, int]:
+        """Counts of the compiled model's kernels, where the runtime chooses them on loading."""
+        return {}
+
+    @abstractmethod
+    def _run(self, rows: Rows, past: list[int], all_positions: bool) -> Logits:
+        """Logits as `[batch, longest row or 1, vocabulary]`, after `past` tokens per row."""
+
+    @abstractmethod
+    def _unpad(self, logits: Logits, length: int) -> Logits:
+        """The positions of one padded row that belong to its `length` tokens."""
+
+    def _feed(self, rows: Rows, all_positions: bool) -> Logits:
+        past = self.lengths or [0] * len(rows)
+        if len(rows) != len(past):
+            raise ValueError(f"got {len(rows)} rows for a cache of {len(past)}; reset first")
+        if not rows or not all(map(len, rows)):
+            raise ValueError("every row needs at least one token")
+        lengths = [cached + len(row) for cached, row in zip(past, rows, strict=True)]
+        if max(lengths) > self.capacity:
+            raise AssayError(
+                f"{max(lengths)} tokens do not fit the session's capacity of {self.capacity}. "
+                "Truncate it, or open it with more."
+            )
+        logits = self._run(rows, past, all_positions)
+        self.lengths = lengths
+        return logits

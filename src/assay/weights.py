@@ -1,0 +1,67 @@
+"""The one form of a quantized matrix: every quantizer writes it and every runtime packs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+
+def pack(integers: Bytes, bits: int) -> Bytes:
+    """Pack the last axis, lowest bits first. An odd row of nibbles is padded with a zero."""
+    if bits == 8:
+        return integers
+    if integers.shape[-1] % 2:
+        integers = np.concatenate([integers, np.zeros_like(integers[..., :1])], axis=-1)
+    return (integers[..., 0::2] | (integers[..., 1::2] << 4)).astype(np.uint8, copy=False)
+
+
+def unpack(packed: Bytes, bits: int) -> Bytes:
+    if bits == 8:
+        return packed
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """`weight[o, i] = (integer[o, i] - zero_point[o, g]) * scale[o, g]`, `g = i // group_size`."""
+
+    packed: Bytes  # [outputs, inputs * bits / 8]
+    scales: NDArray[np.float16]  # [outputs, groups]; may be negative
+    zero_points: Bytes | None  # [outputs, groups]; None is symmetric, around 2 ** (bits - 1)
+    bits: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.packed.shape[0], self.packed.shape[1] * 8 // self.bits
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // self.scales.shape[1]
+
+    def dequantize(self) -> Floats:
+        groups = unpack(self.packed, self.bits).reshape(*self.scales.shape, -1).astype(np.float32)
+        groups -= 2 ** (self.bits - 1) if self.zero_points is None else self.zero_points[..., None]
+        groups *= self.scales[..., None]
+        return groups.reshape(self.shape)
+
+    def rows(self, start: int, stop: int) -> Self:
+        zero_points = None if self.zero_points is None else self.zero_points[start:stop]
+        return type(self)(self.packed[start:stop], self.scales[start:stop], zero_points, self.bits)
+
+    @classmethod
+    def stack(cls, parts: Sequence[Self]) -> Self:
+        """One matrix with the outputs of all `parts`, which must be quantized alike."""
+        if len({(p.bits, p.group_size, p.zero_points is None) for p in parts}) > 1:
+            raise ValueError("only weights with the same bits, groups and symmetry can be stacked")
+        zero_points = [part.zero_points for part in parts if part.zero_points is not None]
+        return cls(
+            np.concatenate([part.packed for part in parts]),
+            np.concatenate([part.scales for part in parts]),
+            np.concatenate(zero_points) if zero_points else None,
+            parts[0].bits,
+        )
