@@ -22,4 +22,6 @@ def choose_group_size(architecture: Architecture, bits: int, requested: int | No
         if fitting
         else "No group size fits this model; use precision fp32 or fp16."
     )
-    raise AssayError(f"{size} does not divide the {matrix.inputs} inputs of {matrix.name}. {remedy}")
+    raise AssayError(
+        f"{size} does not divide the {matrix.inputs} inputs of {matrix.name}. {remedy}"
+    )

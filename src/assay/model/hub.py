@@ -30,7 +30,9 @@ def fetch(model: Model) -> tuple[Path, str | None]:
         return folder, None
     commit = folder.name
     with _explained(model):
-        snapshot_download(model.source, revision=commit, allow_patterns=[*COMPANIONS, INDEX, SINGLE])
+        snapshot_download(
+            model.source, revision=commit, allow_patterns=[*COMPANIONS, INDEX, SINGLE]
+        )
         snapshot_download(model.source, revision=commit, allow_patterns=weight_files(folder))
     return folder, commit
 

@@ -1,0 +1,27 @@
+"""The runtimes. Each builds, packs and runs on its own; none imports another."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+from assay.artifact import read_manifest
+from assay.session import Session, SessionSettings
+
+
+@dataclass(frozen=True)
+class Runtime:
+    session_module: str  # has `open_session(folder, settings)`; imported only when it is used
+    libraries: tuple[str, ...]  # the distributions whose versions decide its figures
+
+
+RUNTIMES = {
+    "pytorch": Runtime("assay.runtimes.pytorch.session", ("torch", "transformers")),
+    "onnxruntime": Runtime("assay.runtimes.onnx.session", ("onnxruntime",)),
+    "openvino": Runtime("assay.runtimes.openvino.session", ("openvino",)),
+}
+
+
+def open_session(folder: Path, settings: SessionSettings) -> Session:
+    """Load the variant in `folder`, on the runtime that its manifest names."""
+    runtime = RUNTIMES[read_manifest(folder)["settings"]["runtime"]]
+    return import_module(runtime.session_module).open_session(folder, settings)

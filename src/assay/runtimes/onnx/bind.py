@@ -1,0 +1,119 @@
+"""Replace a graph's weight inputs with a checkpoint's tensors, written one at a time."""
+
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from assay.model.checkpoint import Checkpoint, to_fp16
+from assay.runtimes.onnx.graph import VENDOR, Builder, made_by, nodes, operand, replace, tidy
+from assay.weights import QuantizedWeight, pack
+
+_ALIGNMENT = 64  # the file is mapped, and kernels read it with aligned vector loads
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; the only one that is fast on a CPU
+
+
+def bind_weights(model: ir.Model, checkpoint: Checkpoint, data: Path, fp16: bool) -> None:
+    """Float matrices are stored in fp16 if `fp16`. The graph still computes in fp32."""
+    with data.open("wb") as file:
+        binder = _Binder(model.graph, checkpoint, file, fp16)
+        for node in nodes(model.graph, "Gather"):
+            if operand(node, 0).name == checkpoint.architecture.embedding.weight:
+                replace(node.outputs[0], binder.lookup(operand(node, 1)))
+        for node in nodes(model.graph, "MatMul"):
+            if transpose := made_by(node.inputs[1], "Transpose"):
+                concat = made_by(transpose.inputs[0], "Concat")
+                names = [str(value.name) for value in (concat or transpose).inputs if value]
+                replace(node.outputs[0], binder.product(operand(node, 0), names))
+        tidy(model)
+        shapes = checkpoint.architecture.shapes
+        for value in list(model.graph.inputs):
+            if value.name in shapes:  # norms and biases
+                model.graph.inputs.remove(value)
+                replace(value, binder.store(value.name, checkpoint.floats(value.name)))
+
+
+class _Binder(Builder):
+    def __init__(self, graph: ir.Graph, checkpoint: Checkpoint, file: BinaryIO, fp16: bool) -> None:
+        super().__init__(graph)
+        self._checkpoint = checkpoint
+        self._file = file
+        self._fp16 = fp16
+        self._embedding = checkpoint.architecture.embedding.weight
+
+    def lookup(self, tokens: ir.Value) -> ir.Value:
+        table = self._checkpoint.matrix([self._embedding])
+        if not isinstance(table, QuantizedWeight):
+            return self._widen(self.op("Gather", self._floats(self._embedding, table), tokens))
+        blocks, scales, zero_points = self._quantized(self._embedding, table)
+        return self.op(
+            "GatherBlockQuantized",
+            self.op("Reshape", blocks, self.constant(table.packed.shape)),
+            tokens,
+            scales,
+            zero_points,
+            domain=VENDOR,
+            bits=table.bits,
+            block_size=table.group_size,
+            gather_axis=0,
+            quantize_axis=1,
+        )
+
+    def product(self, x: ir.Value, names: list[str]) -> ir.Value:
+        """`x` times the named matrices, stacked."""
+        name = names[0] if len(names) == 1 else f"{names[0]}.packed"
+        weight = self._checkpoint.matrix(names)
+        if isinstance(weight, QuantizedWeight):
+            return self.op(
+                "MatMulNBits",
+                x,
+                *self._quantized(name, weight),
+                domain=VENDOR,
+                N=weight.shape[0],
+                K=weight.shape[1],
+                bits=weight.bits,
+                block_size=weight.group_size,
+                accuracy_level=_INT8_ACTIVATIONS,
+            )
+        if name == self._embedding:  # tied: the table is stored as rows, and once
+            stored = self.graph.initializers[name]
+            transposed = self.op("Transpose", stored)
+            transposed.dtype = stored.dtype
+        else:
+            transposed = self._floats(f"{name}.transposed", weight.T)
+        return self.op("MatMul", x, self._widen(transposed))
+
+    def store(self, name: str, array: NDArray[Any]) -> ir.Value:
+        """An initializer in the data file. A name that is stored already is not stored again."""
+        if name not in self.graph.initializers:
+            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+            dtype, shape = ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)
+            location, offset = Path(self._file.name).name, self._file.tell()
+            self._file.write(np.ascontiguousarray(array).data)
+            tensor = ir.ExternalTensor(
+                location, offset, array.nbytes, dtype, shape=shape, name=name
+            )
+            self.graph.register_initializer(ir.val(name, dtype, shape, const_value=tensor))
+        return self.graph.initializers[name]
+
+    def _floats(self, name: str, weight: NDArray[np.float32]) -> ir.Value:
+        return self.store(name, to_fp16(name, weight) if self._fp16 else weight)
+
+    def _widen(self, x: ir.Value) -> ir.Value:
+        if not self._fp16:
+            return x
+        x.dtype = ir.DataType.FLOAT16
+        return self.cast(x, ir.DataType.FLOAT)
+
+    def _quantized(
+        self, name: str, weight: QuantizedWeight
+    ) -> tuple[ir.Value, ir.Value, ir.Value | None]:
+        blocks = self.store(name, weight.packed.reshape(*weight.scales.shape, -1))
+        # The scales are exact in fp16, and the runtime folds this Cast on loading.
+        scales = self.cast(self.store(f"{name}.scales", weight.scales), ir.DataType.FLOAT)
+        if weight.zero_points is None:
+            return blocks, scales, None
+        zero_points = self.store(f"{name}.zero_points", pack(weight.zero_points, weight.bits))
+        return blocks, scales, zero_points

@@ -1,0 +1,41 @@
+"""RotaryEmbedding twice, then Attention → GroupQueryAttention with the rotation inside.
+
+The fused operator takes positions from the mask's row sums, so rows must be padded on the right
+and `position_ids` goes. It can write the present cache over the past one.
+"""
+
+import onnx_ir as ir
+
+from assay.runtimes.onnx import interface
+from assay.runtimes.onnx.graph import VENDOR, Builder, made_by, nodes, replace
+
+
+def fuse_attention(graph: ir.Graph) -> int:
+    build = Builder(graph)
+    mask = next(value for value in graph.inputs if value.name == interface.ATTENTION_MASK)
+    one = build.constant(1)
+    lengths = build.op("ReduceSum", mask, build.constant([1]), keepdims=0)
+    last_positions = build.cast(build.op("Sub", lengths, one), ir.DataType.INT32)
+    total = build.cast(build.op("Gather", build.op("Shape", mask), one), ir.DataType.INT32)
+
+    count = 0
+    for node in nodes(graph, "Attention"):
+        query, key = (made_by(value, "RotaryEmbedding") for value in node.inputs[:2])
+        if query is None or key is None or query.inputs[1:] != key.inputs[1:]:
+            continue
+        unrotated = [query.inputs[0], key.inputs[0], node.inputs[2]]
+        fused = build.node(
+            "GroupQueryAttention",
+            [*unrotated, *node.inputs[4:6], last_positions, total, *query.inputs[1:3]],
+            outputs=3,
+            domain=VENDOR,
+            num_heads=node.attributes.get_int("q_num_heads"),
+            kv_num_heads=node.attributes.get_int("kv_num_heads"),
+            scale=node.attributes.get_float("scale"),
+            do_rotary=1,
+            rotary_interleaved=query.attributes.get_int("interleaved", 0),
+        )
+        for old, new in zip(node.outputs, fused, strict=True):
+            replace(old, new)
+        count += 1
+    return count

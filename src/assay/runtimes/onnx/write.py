@@ -1,0 +1,36 @@
+"""An optimized graph and a checkpoint → the files of an ONNX variant."""
+
+import json
+from pathlib import Path
+
+import onnx_ir as ir
+
+from assay.model.checkpoint import Checkpoint
+from assay.runtimes.onnx import interface
+from assay.runtimes.onnx.bind import bind_weights
+from assay.runtimes.onnx.fp16 import narrow_activations
+from assay.runtimes.onnx.genai import GENAI_CONFIG, genai_config
+from assay.runtimes.onnx.graph import save
+from assay.runtimes.onnx.last_logits import keep_last_logits
+
+
+def write_onnx(
+    graph: Path,
+    checkpoint: Checkpoint,
+    source: Path,
+    folder: Path,
+    *,
+    precision: str,
+    activations: str,
+) -> list[str]:
+    """Return the names of the graph and weight files."""
+    model = ir.load(graph)
+    bind_weights(model, checkpoint, folder / interface.DATA, fp16=precision == "fp16")
+    if activations == "fp16":
+        narrow_activations(model)
+    save(model, folder / interface.MODEL)
+    keep_last_logits(model)
+    save(model, folder / interface.LAST_LOGITS_MODEL)
+    config = genai_config(checkpoint.architecture, source)
+    (folder / GENAI_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    return [interface.MODEL, interface.LAST_LOGITS_MODEL, interface.DATA]

@@ -1,0 +1,1 @@
+"""OpenVINO: build a stateful model, and run it."""

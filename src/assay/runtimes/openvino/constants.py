@@ -1,0 +1,46 @@
+"""Weights as the sub-graphs that OpenVINO's plugins keep compressed."""
+
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from numpy.typing import NDArray
+from openvino import opset13 as ops
+from openvino._offline_transformations import compress_model_transformation
+
+from assay.weights import Bytes, QuantizedWeight, pack
+
+
+def float_constant(array: NDArray[Any]) -> ov.Node:
+    """An fp32 value, which stays fp16 in memory if `array` is."""
+    constant = ops.constant(np.ascontiguousarray(array), shared_memory=True)
+    if array.dtype == np.float32:
+        return constant
+    # A plain Convert is folded on loading. Only OpenVINO's own pass can mark one as a
+    # decompression, so the pass runs on a stand-in whose place the weight then takes.
+    stand_in = ov.Model([ops.result(ops.constant(np.ones((2, 2), np.float32)))], [])
+    compress_model_transformation(stand_in)
+    widened = stand_in.get_result().input_value(0).get_node()
+    widened.input(0).replace_source_output(constant.output(0))
+    widened.validate_and_infer_types()
+    return widened
+
+
+def quantized_constant(weight: QuantizedWeight) -> ov.Node:
+    """An fp32 `[outputs, inputs]` value that MatMul and Gather decompress as they read it."""
+    groups = weight.scales.shape
+    integers = _integers(weight.packed, [*groups, weight.group_size], weight.bits)
+    if weight.zero_points is None:
+        middle = np.array([2 ** (weight.bits - 1)], np.uint8)
+        zero_points = _integers(pack(middle, weight.bits), [1, 1, 1], weight.bits)
+    else:
+        flat = pack(weight.zero_points.ravel(), weight.bits)
+        zero_points = _integers(flat, [*groups, 1], weight.bits)
+    scaled = ops.multiply(ops.subtract(integers, zero_points), weight.scales[..., None])
+    return ops.convert(ops.reshape(scaled, weight.shape, special_zero=False), ov.Type.f32)
+
+
+def _integers(packed: Bytes, shape: list[int], bits: int) -> ov.Node:
+    tensor = ov.Tensor(ov.Type.u4 if bits == 4 else ov.Type.u8, shape)
+    tensor.data.reshape(-1)[:] = packed.ravel()
+    return ops.convert(ov.op.Constant(tensor, shared_memory=True), ov.Type.f16)

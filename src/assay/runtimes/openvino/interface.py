@@ -1,0 +1,17 @@
+"""The file names and run-time settings of an OpenVINO variant."""
+
+MODEL = "openvino_model.xml"
+DATA = "openvino_model.bin"
+TOKENIZER = "openvino_tokenizer.xml"
+DETOKENIZER = "openvino_detokenizer.xml"
+
+
+def runtime_options(precision: str) -> dict[str, str]:
+    """Settings that change the numbers. They are stored in the model, for every loader.
+
+    Left alone, OpenVINO would keep the cache in int8 and round activations at every precision.
+    """
+    return {
+        "KV_CACHE_PRECISION": "f32" if precision == "fp32" else "f16",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": "32" if precision.startswith("int") else "0",
+    }

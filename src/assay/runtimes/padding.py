@@ -1,0 +1,58 @@
+"""Left padding, for runtimes whose cache grows by the same width in every row."""
+
+from abc import abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from assay.session import Logits, Rows, Session, SessionSettings
+
+Integers = NDArray[np.int64]
+
+
+class LeftPaddedSession(Session):
+    """Keeps the mask over the cache, so that each row's newest token is in the last column."""
+
+    def __init__(self, settings: SessionSettings) -> None:
+        super().__init__(settings)
+        self._mask: Integers = np.zeros((0, 0), np.int64)  # [batch, cached columns]
+
+    def reset(self) -> None:
+        super().reset()
+        self._clear_cache()
+
+    def truncate(self, length: int) -> None:
+        super().truncate(length)
+        if self.lengths:
+            kept = self._mask * (self._mask.cumsum(axis=1) <= length)
+            columns = int(np.flatnonzero(kept.any(axis=0))[-1]) + 1
+            if columns < kept.shape[1]:
+                self._crop_cache(columns, kept.shape[1])
+            self._mask = kept[:, :columns]
+
+    def _run(self, rows: Rows, past: list[int], all_positions: bool) -> Logits:
+        width = max(map(len, rows))
+        tokens, mask, positions = np.zeros((3, len(rows), width), np.int64)
+        for index, (row, cached) in enumerate(zip(rows, past, strict=True)):
+            tokens[index, -len(row) :] = row
+            mask[index, -len(row) :] = 1
+            positions[index, -len(row) :] = range(cached, cached + len(row))
+        if self.lengths:
+            mask = np.concatenate([self._mask, mask], axis=1)
+        logits = self._forward(tokens, mask, positions, width if all_positions else 1)
+        self._mask = mask
+        return logits
+
+    def _unpad(self, logits: Logits, length: int) -> Logits:
+        return logits[-length:].copy()
+
+    @abstractmethod
+    def _forward(self, tokens: Integers, mask: Integers, positions: Integers, keep: int) -> Logits:
+        """The logits of the last `keep` columns. `mask` spans the cache and `tokens`."""
+
+    @abstractmethod
+    def _clear_cache(self) -> None: ...
+
+    @abstractmethod
+    def _crop_cache(self, columns: int, cached: int) -> None:
+        """Keep the first `columns` of the `cached` ones."""

@@ -1,0 +1,1 @@
+"""transformers in eager mode: the baseline."""
