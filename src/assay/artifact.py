@@ -56,6 +56,12 @@ def read_manifest(folder: Path) -> Record:
     return read_record(folder / MANIFEST)
 
 
+def origin(folder: Path) -> Record:
+    """The source model's name and revision, which every manifest carries on."""
+    manifest = read_manifest(folder)
+    return {"source": manifest["source"], "revision": manifest["revision"]}
+
+
 @contextmanager
 def create(
     folder: Path, kind: str, libraries: Iterable[str] = (), **fields: Any

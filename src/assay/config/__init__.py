@@ -8,6 +8,7 @@ from assay.config.schema import (
     Limits,
     Model,
     Parity,
+    Point,
     Recipe,
     Variant,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "Limits",
     "Model",
     "Parity",
+    "Point",
     "Recipe",
     "Variant",
 ]

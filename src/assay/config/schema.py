@@ -171,6 +171,17 @@ class Benchmark(Section):
     runs: Count = 5
 
 
+class Point(Section):
+    """One cell of the benchmark's grid."""
+
+    device: Device
+    batch: int
+    sequence: int
+    new_tokens: int
+    warmup: int
+    runs: int
+
+
 def _as_model(value: Any) -> Any:
     return {"source": value} if isinstance(value, str) else value
 
@@ -211,6 +222,9 @@ class Config(Section):
 
     def variants_of(self, model: str) -> dict[str, Variant]:
         return {n: v for n, v in self.variants.items() if v.models is None or model in v.models}
+
+    def devices_of(self, variant: Variant) -> tuple[Device, ...]:
+        return variant.devices or self.benchmark.devices
 
     def limits_of(self, variant: Variant) -> Limits:
         """The defaults for the variant's precision, under the config's, under its own."""

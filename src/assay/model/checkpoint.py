@@ -13,29 +13,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from assay.errors import AssayError
-from assay.model.architecture import dangling, read_architecture, read_json
+from assay.model.architecture import dangling, read_architecture
+from assay.model.files import INDEX, weight_files
 from assay.weights import Floats, QuantizedWeight
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-
 Tensor = NDArray[Any] | QuantizedWeight
-
-
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that hold a checkpoint's tensors."""
-    if (folder / SINGLE).is_symlink() or (folder / SINGLE).exists():
-        return [SINGLE]
-    if not (folder / INDEX).exists():
-        raise AssayError(
-            f"{folder} has neither {SINGLE} nor {INDEX}. Use a model with safetensors weights; "
-            "pickled ones are not read."
-        )
-    names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
-    for name in names:
-        if Path(name).name != name:
-            raise AssayError(f"{folder / INDEX} names {name!r}, outside its folder. Repair it.")
-    return names
 
 
 class Checkpoint:

@@ -1,9 +1,14 @@
-"""The small files that travel with a model's weights."""
+"""The files of a model's folder."""
 
 from pathlib import Path
 
+from assay.errors import AssayError
 from assay.model.architecture import read_json
 
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+# The small files that travel with the weights.
 COMPANIONS = (
     "config.json",
     "generation_config.json",
@@ -20,6 +25,22 @@ COMPANIONS = (
     "NOTICE*",
     "USE_POLICY*",
 )
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that hold a checkpoint's tensors."""
+    if (folder / SINGLE).is_symlink() or (folder / SINGLE).exists():
+        return [SINGLE]
+    if not (folder / INDEX).exists():
+        raise AssayError(
+            f"{folder} has neither {SINGLE} nor {INDEX}. Use a model with safetensors weights; "
+            "pickled ones are not read."
+        )
+    names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+    for name in names:
+        if Path(name).name != name:
+            raise AssayError(f"{folder / INDEX} names {name!r}, outside its folder. Repair it.")
+    return names
 
 
 def companions(folder: Path) -> list[Path]:

@@ -10,8 +10,11 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from assay.config import Model
 from assay.errors import AssayError, describe
 from assay.model.architecture import read_architecture
-from assay.model.checkpoint import INDEX, SINGLE, weight_files
-from assay.model.files import COMPANIONS
+from assay.model.files import COMPANIONS, INDEX, SINGLE, weight_files
+
+
+class DownloadError(AssayError):
+    """The hub did not deliver. Unlike a wrong name, that may pass."""
 
 
 def fetch_config(model: Model) -> Path:
@@ -56,7 +59,7 @@ def _explained(model: Model) -> Iterator[None]:
             "for a private model, run `hf auth login` or set HF_TOKEN."
         ) from None
     except (OSError, hub_errors.HTTPError) as error:
-        raise AssayError(
+        raise DownloadError(
             f"{model.source} could not be downloaded ({describe(error.__cause__ or error)}). "
             "Check the name, the network and HF_ENDPOINT, then run again."
         ) from None

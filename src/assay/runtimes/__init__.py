@@ -1,11 +1,16 @@
 """The runtimes. Each builds, packs and runs on its own; none imports another."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from assay.artifact import read_manifest
-from assay.session import Session, SessionSettings
+
+if TYPE_CHECKING:  # the DAG is built without numpy
+    from assay.session import Session, SessionSettings
 
 
 @dataclass(frozen=True)

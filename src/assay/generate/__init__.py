@@ -1,0 +1,1 @@
+"""Producing tokens, written once against `Session`."""

@@ -1,0 +1,1 @@
+"""Quality, speed and memory, written once against `Session`."""

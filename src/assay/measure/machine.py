@@ -1,0 +1,39 @@
+"""What this machine is, and how much of it this process has used."""
+
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+
+
+def peak_memory_mb() -> float:
+    """The most resident memory that this process has held, mapped weights included."""
+    # On Linux getrusage would start from the parent's peak.
+    if kibibytes := _field(Path("/proc/self/status"), "VmHWM"):
+        return int(kibibytes.split()[0]) * 1024 / 1e6
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def hardware() -> str:
+    memory_gb = psutil.virtual_memory().total / 1e9
+    system = f"{platform.system()} {platform.machine()}"
+    return f"{_processor()}; {psutil.cpu_count()} logical CPUs; {memory_gb:.0f} GB; {system}"
+
+
+def _processor() -> str:
+    if name := _field(Path("/proc/cpuinfo"), "model name"):
+        return name
+    import cpuinfo  # knows every other system, and takes a second
+
+    return cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
+
+
+def _field(path: Path, name: str) -> str | None:
+    for line in path.read_text().splitlines() if path.exists() else ():
+        key, _, value = line.partition(":")
+        if key.strip() == name:
+            return value.strip()
+    return None

@@ -1,0 +1,1 @@
+"""The tables: one row for everything that the config asks for, whatever became of it."""

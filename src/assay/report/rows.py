@@ -1,0 +1,113 @@
+"""From the records on disk to the rows of the two tables."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from assay.artifact import Record, read_record
+from assay.config import Config
+from assay.report.grid import Subject, points, subjects
+from assay.report.limits import breaches
+
+Row = dict[str, Any]
+# Why each of these files was not made. One that lies on disk is from an earlier config.
+Failures = Mapping[Path, str]
+
+
+def summary_rows(config: Config, failures: Failures) -> list[Row]:
+    return [summary_row(config, subject, failures) for subject in subjects(config)]
+
+
+def report_rows(config: Config, failures: Failures) -> list[Row]:
+    rows = []
+    for subject in subjects(config):
+        summary = summary_row(config, subject, failures)
+        for batch, sequence in points(config):
+            point = {
+                "batch": batch,
+                "sequence": sequence,
+                "new_tokens": config.benchmark.new_tokens,
+            }
+            rows.append(_timed(summary | point, subject.benchmark(batch, sequence), failures))
+    _add_speedups(rows)
+    return rows
+
+
+def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
+    variant = config.variants[subject.variant]
+    row: Row = asdict(subject) | {
+        "runtime": variant.runtime,
+        "precision": variant.precision,
+        "method": variant.recipe.method if variant.recipe else None,
+        "source": config.models[subject.model].source,
+    }
+    if subject.manifest in failures:
+        return row | {"status": "error", "reason": failures[subject.manifest]}
+    manifest = read_record(subject.manifest)
+    row |= {
+        "revision": manifest["revision"],
+        "group_size": manifest["settings"].get("group_size"),
+        "size_mb": manifest["size_bytes"] / 1e6,
+        "bits_per_weight": manifest["size_bytes"] * 8 / manifest["parameters"],
+    }
+    if subject.parity in failures:
+        return row | {"status": "error", "reason": failures[subject.parity]}
+    parity = read_record(subject.parity)
+    over = breaches(parity["figures"], config.limits_of(variant))
+    return {
+        **row,
+        **_measured(parity),
+        "parity_text": parity["text"]["text"],
+        "parity_tokens": parity["text"]["samples"] * parity["text"]["length"],
+        "status": "over_limit" if over else "ok",
+        "reason": "; ".join(over),
+    }
+
+
+def _timed(row: Row, path: Path, failures: Failures) -> Row:
+    if path in failures:
+        return _with_status(row, "error", failures[path])
+    record = read_record(path)
+    if "skipped" in record:
+        return _with_status(row, "skipped", record["skipped"])
+    return row | _measured(record) | {"runs": len(record["samples"])}
+
+
+def _with_status(row: Row, status: str, reason: str) -> Row:
+    """The graver status stands, with both reasons."""
+    gravest = max(row["status"], status, key=("ok", "skipped", "over_limit", "error").index)
+    reasons = dict.fromkeys(filter(None, (row["reason"], reason)))
+    return row | {"status": gravest, "reason": "; ".join(reasons)}
+
+
+def _measured(record: Record) -> Row:
+    settings = dict(record["runtime_settings"])
+    return {
+        **record["figures"],
+        "compute": settings.pop("compute"),
+        "runtime_settings": _pairs(settings),
+        "threads": record["threads"],
+        "hardware": record["hardware"],
+        "versions": _pairs(record["versions"]),
+    }
+
+
+def _pairs(values: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+def _add_speedups(rows: list[Row]) -> None:
+    """Over the first PyTorch row that did the same work with the same hardware and threads."""
+
+    def conditions(row: Row) -> tuple[Any, ...]:
+        return tuple(
+            row[k] for k in ("model", "device", "batch", "sequence", "hardware", "threads")
+        )
+
+    timed = [row for row in rows if "decode_tokens_per_s" in row]
+    baselines = {conditions(row): row for row in reversed(timed) if row["runtime"] == "pytorch"}
+    for row in timed:
+        if baseline := baselines.get(conditions(row)):
+            row["decode_speedup"] = row["decode_tokens_per_s"] / baseline["decode_tokens_per_s"]
+            row["first_token_speedup"] = baseline["first_token_ms"] / row["first_token_ms"]

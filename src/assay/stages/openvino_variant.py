@@ -1,0 +1,28 @@
+"""Write an OpenVINO variant."""
+
+import shutil
+from pathlib import Path
+
+from assay.artifact import read_manifest
+from assay.config import Variant
+from assay.model.checkpoint import Checkpoint
+from assay.runtimes.openvino.build import write_openvino
+from assay.stages.variant import draft_variant
+
+_NOTES = """\
+OpenVINO GenAI's `LLMPipeline` loads this folder as it is. Pad batches on the left.
+
+To compute as llm-assay does, pass `INFERENCE_PRECISION_HINT="{hint}"` and
+`ATTENTION_BACKEND="SDPA"`. Without the first, a CPU that has bf16 uses it. Without the second,
+another attention kernel rounds differently, which can change a close choice between two tokens."""
+
+
+def write_openvino_variant(
+    variant: Variant, source: Path, weights: Path, tokenizer: Path, output: Path
+) -> None:
+    notes = _NOTES.format(hint=variant.resolved_activations.replace("fp", "f"))
+    with draft_variant(variant, source, weights, ("openvino",), notes, output) as draft:
+        for name in read_manifest(tokenizer)["files"]:
+            shutil.copyfile(tokenizer / name, draft.folder / name)
+        checkpoint = Checkpoint(weights)
+        draft.model_files = write_openvino(checkpoint, draft.folder, precision=variant.precision)

@@ -1,0 +1,33 @@
+"""Measure what a variant lost. The report judges the figures, so a new limit reruns nothing."""
+
+from pathlib import Path
+
+import numpy as np
+
+from assay import artifact
+from assay.measure.machine import hardware
+from assay.measure.parity import measure_parity
+from assay.runtimes import RUNTIMES, open_session
+from assay.session import SessionSettings
+from assay.stages.tokens import LOGITS, read_tokens
+
+
+def check_parity(variant: Path, reference: Path, device: str, threads: int, output: Path) -> None:
+    artifact.verify(variant)
+    artifact.verify(reference)
+    tokens = read_tokens(reference)
+    session = open_session(variant, SessionSettings(device, threads, tokens.shape[1]))
+    measured = measure_parity(session, tokens, np.load(reference / LOGITS, mmap_mode="r"))
+    runtime = RUNTIMES[artifact.read_manifest(variant)["settings"]["runtime"]]
+    record = {
+        "kind": "parity",
+        **artifact.origin(variant),
+        "text": artifact.read_manifest(reference)["settings"],
+        **measured,
+        "runtime_settings": session.describe(),
+        "kernels": session.kernels(),
+        "threads": threads,
+        "hardware": hardware(),
+        "versions": artifact.versions(runtime.libraries),
+    }
+    artifact.write_record(output, record)

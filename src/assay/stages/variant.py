@@ -1,0 +1,70 @@
+"""What every variant's folder holds beside its graph and weights."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from assay import artifact
+from assay.config import Variant
+from assay.model.architecture import read_architecture
+from assay.model.files import companions
+
+_SOURCE_CARD = "README.source.md"
+
+_CARD = """\
+# {source} for {runtime}, {precision}
+
+Built by llm-assay. `manifest.json` has the source's revision, the settings and each file's hash.
+The source's licence applies: see `{card}` and any licence file here.
+
+{notes}
+"""
+
+
+@dataclass
+class Draft:
+    """A variant's folder while it is being written."""
+
+    folder: Path
+    manifest: artifact.Record
+    model_files: list[str]  # the graph and the weights, which make up its size
+
+
+@contextmanager
+def draft_variant(
+    variant: Variant,
+    source: Path,
+    weights: Path,
+    libraries: Iterable[str],
+    notes: str,
+    output: Path,
+) -> Iterator[Draft]:
+    """`weights` is the source itself for a float variant."""
+    settings = {
+        "runtime": variant.runtime,
+        "precision": variant.precision,
+        "activations": variant.resolved_activations,
+        **(artifact.read_manifest(weights)["settings"] if variant.recipe else {}),
+    }
+    origin = artifact.origin(source)
+    with artifact.create(output, "variant", libraries, **origin, settings=settings) as made:
+        draft = Draft(*made, model_files=[])
+        for path in companions(source):
+            name = _SOURCE_CARD if path.name == "README.md" else path.name
+            shutil.copyfile(path, draft.folder / name)
+        card = _CARD.format(
+            source=_code(origin["source"]), card=_SOURCE_CARD, notes=notes, **settings
+        )
+        (draft.folder / "README.md").write_text(card, encoding="utf-8")
+        yield draft
+        size = sum((draft.folder / name).stat().st_size for name in draft.model_files)
+        draft.manifest["size_bytes"] = size
+        draft.manifest["parameters"] = read_architecture(source).parameters
+
+
+def _code(text: str) -> str:
+    """`text` as a Markdown code span, whatever it holds."""
+    fence = "`" * (text.count("`") + 1)
+    return f"{fence} {' '.join(text.split())} {fence}"

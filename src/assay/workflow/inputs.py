@@ -1,0 +1,59 @@
+"""The inputs that depend on the config. A job depends on a folder through its manifest.
+
+Snakemake compares a small file by checksum, so making the same artifact again reruns nothing.
+"""
+
+import re
+from collections.abc import Iterable
+
+from assay import layout
+from assay.artifact import MANIFEST
+from assay.config import Config
+from assay.report.grid import points, subjects
+from assay.workflow.specs import SAMPLER, Specs
+
+
+def manifest(folder: str, **wildcards: str) -> str:
+    """With no wildcards, a pattern for a rule."""
+    return f"{folder.format(**wildcards) if wildcards else folder}/{MANIFEST}"
+
+
+def one_of(names: Iterable[str]) -> str:
+    """A wildcard constraint. With no names, nothing meets it."""
+    return "|".join(map(re.escape, names)) or "(?!)"
+
+
+def for_texts(specs: Specs, model: str, purpose: str) -> dict[str, str]:
+    if specs.text_settings(purpose).text is not None:
+        return {}
+    return {
+        "graph": manifest(layout.OPTIMIZED, model=model),
+        "weights": manifest(layout.WEIGHTS, model=model, recipe=SAMPLER.name),
+    }
+
+
+def for_weights(specs: Specs, model: str, recipe: str) -> dict[str, str]:
+    if specs.recipes[recipe].method != "gptq":
+        return {}
+    return {"calibration": manifest(layout.TEXTS, model=model, purpose="calibration")}
+
+
+def for_variant(config: Config, model: str, name: str) -> dict[str, str]:
+    variant = config.variants[name]
+    inputs = {"weights": manifest(layout.SOURCE, model=model)}
+    if variant.recipe:
+        inputs["weights"] = manifest(layout.WEIGHTS, model=model, recipe=variant.recipe.name)
+    if variant.runtime == "onnxruntime":
+        inputs["graph"] = manifest(layout.OPTIMIZED, model=model)
+    elif variant.runtime == "openvino":
+        inputs["tokenizer"] = manifest(layout.OPENVINO_TOKENIZER, model=model)
+    return inputs
+
+
+def for_summary(config: Config) -> list[str]:
+    return [str(path) for s in subjects(config) for path in (s.manifest, s.parity)]
+
+
+def for_report(config: Config) -> list[str]:
+    timings = [str(s.benchmark(*point)) for s in subjects(config) for point in points(config)]
+    return for_summary(config) + timings

@@ -1,0 +1,73 @@
+"""What every script does around its stage: log, and fail with one line."""
+
+import io
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from assay.errors import AssayError, describe, redact
+from assay.progress import note
+from assay.workflow.specs import settings_of
+
+_FAILED = "FAILED: "
+
+
+class Job:
+    """A script's `snakemake` object, as paths and settings."""
+
+    def __init__(self, snakemake: Any) -> None:
+        self._inputs = dict(snakemake.input.items())
+        self.output = Path(snakemake.output[0])
+        self.settings = settings_of(snakemake.params.spec)
+        self.threads: int = snakemake.threads
+        self.wildcards = snakemake.wildcards
+
+    def folder(self, name: str) -> Path:
+        """The artifact whose manifest is the input `name`."""
+        return Path(self._inputs[name]).parent
+
+    def optional_folder(self, name: str) -> Path | None:
+        return self.folder(name) if name in self._inputs else None
+
+
+@contextmanager
+def running(snakemake: Any) -> Iterator[Job]:
+    """Send all output to the job's log, that of native libraries too. Import stages inside."""
+    console = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+    log = Path(snakemake.log[0])
+    with log.open("wb") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.stdout = sys.stderr = _Redacting(io.FileIO(2, "w", closefd=False), "utf-8", "replace")
+    start = time.monotonic()
+    note(f"{snakemake.rule}: started")
+    try:
+        yield Job(snakemake)
+    except Exception as error:
+        if not isinstance(error, AssayError):
+            traceback.print_exc()
+        print(f"\n{_FAILED}{describe(error)}", flush=True)
+        print(f"{snakemake.rule} failed: {describe(error)}", file=console, flush=True)
+        sys.exit(1)
+    note(f"{snakemake.rule}: finished in {time.monotonic() - start:.1f} s")
+
+
+def failure_in(log: Path) -> str:
+    """Why the job that wrote `log` failed."""
+    lines = log.read_text("utf-8", "replace").splitlines() if log.exists() else []
+    for line in reversed(lines):
+        if line.startswith(_FAILED):
+            return line.removeprefix(_FAILED)
+    return "the job was killed or crashed. Check that it has enough memory and disk space."
+
+
+class _Redacting(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        super().write(redact(text))
+        self.flush()
+        return len(text)

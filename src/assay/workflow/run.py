@@ -1,0 +1,99 @@
+"""The start and the end of a run: refuse a wrong config, and keep the tables after a failure."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from assay import layout
+from assay.artifact import write_text
+from assay.config.loading import load_config, origin
+from assay.errors import AssayError, redact
+from assay.report.grid import subjects
+from assay.report.rows import Failures, summary_row
+from assay.report.tables import write_report, write_summary
+from assay.workflow.engine import Engine, FailedJob
+from assay.workflow.job import failure_in
+from assay.workflow.preflight import check_hub, check_local
+from assay.workflow.specs import Specs
+
+# An input of the tables that is rewritten after each run with a bad row. Snakemake would
+# otherwise see the table, say that there is nothing to do, and exit with zero.
+_UNSETTLED = Path("results/logs/unsettled")
+
+_TABLES = {Path(layout.SUMMARY): write_summary, Path(layout.REPORT): write_report}
+
+
+class Run:
+    def __init__(self, workflow: Any) -> None:
+        self._engine = Engine(workflow)
+        files, overrides = self._engine.config_files(), self._engine.config_overrides()
+        self._where = origin(files, overrides)
+        with _without_traceback():
+            self.config = load_config(files, overrides)
+            check_local(self.config, self._where)
+            self.specs = Specs(self.config)
+        self._engine.limit_machine()
+
+    def unsettled(self) -> list[str]:
+        return [str(_UNSETTLED)] if _UNSETTLED.exists() else []
+
+    def start(self) -> None:
+        with _without_traceback():
+            check_hub(self.config, self._engine.models_to_download(), self._where)
+
+    def finish(self) -> None:
+        """Write the tables that failed jobs held back, list what went wrong, and exit if any."""
+        unmade = self._engine.unmade()
+        failures = {path: _reason(job) for path, job in unmade.items()}
+        problems = [f"error: {_reason(job)}" for job in dict.fromkeys(unmade.values()) if job]
+        try:
+            problems += self._over_limit(failures)
+            for table, write in _TABLES.items():
+                if table in failures:
+                    write(self.config, table, failures)
+        except AssayError as error:  # a damaged record
+            problems.append(f"error: {error}")
+        if problems or failures:
+            tables = [table for table in _TABLES if table.exists()]
+            _mark_unsettled(tables)
+            kept = [str(table) for table in tables if table in self._engine.outputs()]
+            problems += [f"Every row is in {' and '.join(kept)}."] if kept else []
+            sys.exit(redact("\n".join(["", *problems])))
+
+    def _over_limit(self, failures: Failures) -> list[str]:
+        wanted = self._engine.outputs()
+        rows = [
+            summary_row(self.config, subject, failures)
+            for subject in subjects(self.config)
+            if subject.parity in wanted and subject.manifest.exists()
+        ]
+        return [
+            f"over_limit: {row['variant']} of {row['model']} on {row['device']}: {row['reason']}"
+            for row in rows
+            if row["status"] == "over_limit"
+        ]
+
+
+def _reason(job: FailedJob | None) -> str:
+    if job is None:
+        return "the run stopped before this job. Run again."
+    return f"{job.rule}: {failure_in(job.log)} (log: {job.log})"
+
+
+def _mark_unsettled(tables: list[Path]) -> None:
+    write_text(_UNSETTLED, f"The run that ended at {time.time_ns()} ns had a bad row.\n")
+    earlier = _UNSETTLED.stat().st_mtime - 2  # the coarsest file systems count in twos
+    for table in tables:
+        os.utime(table, (earlier, earlier))
+
+
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except AssayError as error:
+        sys.exit(redact(str(error)))

@@ -1,0 +1,135 @@
+"""Each job's `params`: everything that decides its result, as JSON that Snakemake can compare.
+
+A spec carries a hash of the specs upstream. Without it, the results downstream of an edited
+variant that then failed would still look current.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from assay.config import Calibration, Config, Parity, Point, Recipe
+from assay.model.files import companions, weight_files
+from assay.runtimes import RUNTIMES
+from assay.workflow.fingerprint import fingerprint
+
+SAMPLER = Recipe(method="rtn", bits=8)  # the build that writes the built-in texts
+
+_VARIANT_STAGES = {
+    "pytorch": "pytorch_variant",
+    "onnxruntime": "onnx_variant",
+    "openvino": "openvino_variant",
+}
+
+
+def settings_of(spec: str) -> dict[str, Any]:
+    return json.loads(spec)["settings"]
+
+
+class Specs:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        recipes = [SAMPLER, *(variant.recipe for variant in config.variants.values())]
+        self.recipes = {recipe.name: recipe for recipe in recipes if recipe}
+        self._sources = {name: self._source(name) for name in config.models}
+
+    def source(self, model: str) -> str:
+        return self._sources[model]
+
+    def graph(self, model: str) -> str:
+        return _spec("graphs", {}, [self.source(model)])
+
+    def openvino_tokenizer(self, model: str) -> str:
+        return _spec("openvino_tokenizer", {}, [self.source(model)])
+
+    def text_settings(self, purpose: str) -> Calibration | Parity:
+        return self.config.calibration if purpose == "calibration" else self.config.parity
+
+    def texts(self, model: str, purpose: str) -> str:
+        section = self.text_settings(purpose)
+        settings = {"text": section.text, "samples": section.samples, "length": section.length}
+        if section.text is None:
+            return _spec("texts", settings, [self.graph(model), self.weights(model, SAMPLER.name)])
+        stamp = _stamp([Path(section.text).expanduser()])
+        return _spec("texts", settings, [self.source(model), stamp])
+
+    def weights(self, model: str, recipe: str) -> str:
+        after = [self.source(model)]
+        if self.recipes[recipe].method == "gptq":
+            after.append(self.texts(model, "calibration"))
+        return _spec("quantize", self.recipes[recipe].model_dump(), after)
+
+    def variant(self, model: str, name: str) -> str:
+        variant = self.config.variants[name]
+        recipe = variant.recipe
+        after = [self.weights(model, recipe.name) if recipe else self.source(model)]
+        if variant.runtime == "onnxruntime":
+            after.append(self.graph(model))
+        elif variant.runtime == "openvino":
+            after.append(self.openvino_tokenizer(model))
+        # Resolved, so that writing out a default changes nothing.
+        settings = {
+            "runtime": variant.runtime,
+            "precision": variant.precision,
+            "activations": variant.resolved_activations,
+            **(recipe.model_dump(exclude={"bits"}) if recipe else {}),
+        }
+        return _spec(_VARIANT_STAGES[variant.runtime], settings, after)
+
+    def reference(self, model: str) -> str:
+        return _spec("reference", {}, [self.texts(model, "parity")])
+
+    def parity(self, model: str, variant: str) -> str:
+        return _spec("parity", {}, [*self._running(model, variant), self.reference(model)])
+
+    def benchmark(self, model: str, variant: str, device: str, batch: str, sequence: str) -> str:
+        shared = self.config.benchmark.model_dump(include={"new_tokens", "warmup", "runs"})
+        point = Point.model_validate(
+            shared | {"device": device, "batch": batch, "sequence": sequence}
+        )
+        return _spec("benchmark", point.model_dump(), self._running(model, variant))
+
+    def table(self, with_grid: bool) -> str:
+        settings = self.config.model_dump(exclude=None if with_grid else {"benchmark": _GRID_KEYS})
+        # Not sorted, because the rows follow the config's order.
+        limits = [self.config.limits_of(v).model_dump_json() for v in self.config.variants.values()]
+        spec = {"settings": settings, "code": fingerprint("assay.report.tables")}
+        return json.dumps(spec | {"after": _digest(limits)})
+
+    def _source(self, name: str) -> str:
+        model = self.config.models[name]
+        files = []
+        if model.is_local:
+            files = companions(model.folder) + [
+                model.folder / n for n in weight_files(model.folder)
+            ]
+        return _spec("download", model.model_dump(), [_stamp(files)])
+
+    def _running(self, model: str, variant: str) -> list[str]:
+        """What decides a measurement of this variant: it, its session, its runtime's version."""
+        runtime = RUNTIMES[self.config.variants[variant].runtime]
+        versions = map(_version, runtime.libraries)
+        return [self.variant(model, variant), fingerprint(runtime.session_module), *versions]
+
+
+_GRID_KEYS = {"batch", "sequence", "new_tokens", "warmup", "runs"}
+_version = cache(metadata.version)
+
+
+def _spec(stage: str, settings: dict[str, Any], after: Sequence[str]) -> str:
+    code = fingerprint(f"assay.stages.{stage}")
+    return json.dumps({"settings": settings, "code": code, "after": _digest(after)}, sort_keys=True)
+
+
+def _stamp(files: Iterable[Path]) -> str:
+    """Changes when one of the user's files does, without reading it."""
+    stats = {path.name: path.stat() for path in files if path.exists()}
+    return repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
+
+
+def _digest(parts: Sequence[str]) -> str:
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:16]

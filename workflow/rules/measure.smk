@@ -1,0 +1,52 @@
+rule reference:
+    """Compute transformers' own logits on the parity text."""
+    input:
+        source=manifest(layout.SOURCE),
+        texts=lambda w: manifest(layout.TEXTS, model=w.model, purpose="parity"),
+    output:
+        directory(layout.REFERENCE),
+        manifest(layout.REFERENCE),
+    params:
+        spec=lambda w: specs.reference(w.model),
+    threads: usable_cores()
+    resources:
+        machine=lambda w, threads: share(threads),
+    log:
+        "results/logs/{model}/reference.log",
+    script:
+        "../scripts/reference.py"
+
+
+rule parity:
+    """Compare a variant's logits with the reference."""
+    input:
+        variant=manifest(layout.VARIANT),
+        reference=manifest(layout.REFERENCE),
+    output:
+        layout.PARITY,
+    params:
+        spec=lambda w: specs.parity(w.model, w.variant),
+    threads: usable_cores()
+    resources:
+        machine=lambda w, threads: share(threads),
+    log:
+        "results/logs/{model}/parity/{variant}/{device}/{settings}.log",
+    script:
+        "../scripts/parity.py"
+
+
+rule benchmark:
+    """Time one grid point in a fresh process, with no other job running."""
+    input:
+        variant=manifest(layout.VARIANT),
+    output:
+        layout.BENCHMARK,
+    params:
+        spec=lambda w: specs.benchmark(w.model, w.variant, w.device, w.batch, w.sequence),
+    threads: usable_cores()
+    resources:
+        machine=WHOLE_MACHINE,
+    log:
+        "results/logs/{model}/benchmark/{variant}/{device}/{settings}/b{batch}-s{sequence}.log",
+    script:
+        "../scripts/benchmark.py"

@@ -1,0 +1,32 @@
+rule download:
+    """Fetch a model's files, or find them in its folder, and pin them."""
+    output:
+        directory(layout.SOURCE),
+        manifest(layout.SOURCE),
+    params:
+        spec=lambda w: specs.source(w.model),
+    resources:
+        machine=share(1),
+    log:
+        "results/logs/{model}/download.log",
+    script:
+        "../scripts/download.py"
+
+
+rule texts:
+    """Tokenize the user's text, or have the model write its own."""
+    input:
+        unpack(lambda w: inputs.for_texts(specs, w.model, w.purpose)),
+        source=manifest(layout.SOURCE),
+    output:
+        directory(layout.TEXTS),
+        manifest(layout.TEXTS),
+    params:
+        spec=lambda w: specs.texts(w.model, w.purpose),
+    threads: usable_cores()
+    resources:
+        machine=lambda w, threads: share(threads),
+    log:
+        "results/logs/{model}/texts/{purpose}.log",
+    script:
+        "../scripts/texts.py"

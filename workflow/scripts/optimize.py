@@ -1,0 +1,6 @@
+from assay.workflow.job import running
+
+with running(snakemake) as job:
+    from assay.stages.graphs import optimize_graph
+
+    optimize_graph(job.folder("exported"), job.output)

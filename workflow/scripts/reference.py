@@ -1,0 +1,6 @@
+from assay.workflow.job import running
+
+with running(snakemake) as job:
+    from assay.stages.reference import write_reference
+
+    write_reference(job.folder("source"), job.folder("texts"), job.output)
