@@ -1,0 +1,88 @@
+"""A model's artifacts, made by the stages on first use and without Snakemake."""
+
+import numpy as np
+
+from assay.artifact import read_record
+from assay.config import Model, Variant
+from assay.config.schema import DEFAULT_LIMITS
+from assay.measure.parity import measure_parity
+from assay.report.limits import breaches
+from assay.runtimes import open_session
+from assay.session import SessionSettings
+from assay.stages.download import download
+from assay.stages.graphs import export_graph, optimize_graph
+from assay.stages.onnx_variant import write_onnx_variant
+from assay.stages.openvino_tokenizer import convert_tokenizer
+from assay.stages.openvino_variant import write_openvino_variant
+from assay.stages.parity import check_parity
+from assay.stages.pytorch_variant import write_pytorch_variant
+from assay.stages.quantize import quantize
+from assay.stages.reference import write_reference
+from assay.stages.texts import read_texts, sample_texts
+from assay.stages.tokens import LOGITS, read_tokens
+from assay.workflow.specs import SAMPLER
+
+BUILT = ["onnxruntime", "openvino"]
+
+
+def load(folder, capacity=64):
+    return open_session(folder, SessionSettings("cpu", 1, capacity))
+
+
+class Builds:
+    def __init__(self, source, root):
+        self.root = root
+        self.source = self._once("source", download, Model(source=str(source)))
+
+    def _once(self, name, stage, *arguments):
+        if not (self.root / name).exists():
+            stage(*arguments, self.root / name)
+        return self.root / name
+
+    def exported(self):
+        return self._once("exported", export_graph, self.source)
+
+    def optimized(self):
+        return self._once("optimized", optimize_graph, self.exported())
+
+    def texts(self, purpose):
+        samples = 32 if purpose == "calibration" else 4
+        build = self.optimized(), self.weights(SAMPLER)
+        return self._once(purpose, sample_texts, self.source, *build, purpose, samples, 64, 1)
+
+    def texts_from(self, file, samples, length):
+        return self._once(f"{file.stem}-{samples}", read_texts, self.source, file, samples, length)
+
+    def reference(self):
+        return self._once("reference", write_reference, self.source, self.texts("parity"))
+
+    def weights(self, recipe):
+        if recipe is None:
+            return self.source
+        calibration = self.texts("calibration") if recipe.method == "gptq" else None
+        return self._once(recipe.name, quantize, self.source, recipe, calibration)
+
+    def variant(self, runtime, precision, weights=None, **keys):
+        """`weights` stands in for the recipe's own."""
+        variant = Variant(runtime=runtime, precision=precision, **keys)
+        weights = weights or self.weights(variant.recipe)
+        name = f"{runtime}-{precision}-{variant.resolved_activations}-{weights.name}"
+        if runtime == "pytorch":
+            return self._once(name, write_pytorch_variant, variant, self.source)
+        if runtime == "onnxruntime":
+            stage, extra = write_onnx_variant, self.optimized()
+        else:
+            stage = write_openvino_variant
+            extra = self._once("tokenizer", convert_tokenizer, self.source)
+        return self._once(name, stage, variant, self.source, weights, extra)
+
+    def parity(self, folder):
+        path = self._once(f"{folder.name}.json", check_parity, folder, self.reference(), "cpu", 1)
+        return read_record(path)
+
+    def breaches(self, session, precision):
+        """What the default limits say about a session."""
+        reference = self.reference()
+        measured = measure_parity(session, read_tokens(reference), np.load(reference / LOGITS))
+        print(measured["figures"])
+        return breaches(measured["figures"], DEFAULT_LIMITS[precision])

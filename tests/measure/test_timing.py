@@ -1,0 +1,98 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from assay.artifact import read_record
+from assay.config import Point
+from assay.errors import AssayError
+from assay.measure import timing
+from assay.measure.timing import Run, summarize, time_runs
+from assay.measure.worker import measure_in_fresh_process
+from assay.session import Session, SessionSettings
+from assay.stages.benchmark import benchmark
+
+POINT = Point(device="cpu", batch=3, sequence=7, new_tokens=5, warmup=2, runs=4)
+
+
+class Clocked(Session):
+    """Each fed column costs one second of a clock that nothing else moves."""
+
+    def __init__(self):
+        super().__init__(SessionSettings("cpu", 1, capacity=11))
+        self.now, self.calls = 0.0, []
+
+    def _run(self, rows, past, all_positions):
+        self.now += len(rows[0])
+        self.calls.append((len(rows), len(rows[0]), past[0], all_positions))
+        return np.zeros((len(rows), 1, 9), np.float32)
+
+    def _unpad(self, logits, length):
+        return logits
+
+    def describe(self):
+        return {}
+
+
+def test_the_clock_covers_the_prompt_then_the_tokens_after_the_first(monkeypatch):
+    session = Clocked()
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: session.now)
+    runs = time_runs(session, POINT, vocabulary=9)
+    assert [(run.first_token_s, run.decode_s) for run in runs] == [(7, 4)] * 4
+    assert session.calls == [(3, 7, 0, False), *((3, 1, n, False) for n in range(7, 11))] * 6
+
+
+def test_summary_figures():
+    runs = [Run(first, 12 / rate, 1.0) for first, rate in [(0.1, 30), (0.2, 20), (0.3, 10)]]
+    assert summarize(runs, POINT) == pytest.approx(
+        {
+            "first_token_ms": 200,
+            "first_token_p90_ms": 280,
+            "first_token_spread": 0.8,
+            "prompt_tokens_per_s": 105,
+            "decode_tokens_per_s": 20,
+            "decode_p90_tokens_per_s": 12,
+            "decode_spread": 0.8,
+            "cpu_percent": 300 / 2.8,
+        }
+    )
+
+
+def test_a_point_keeps_its_samples_and_none_of_its_callers_memory(builds, tmp_path):
+    ballast = np.ones(600_000_000, np.uint8)
+    benchmark(builds.variant("onnxruntime", "int4"), POINT, 1, tmp_path / "point.json")
+    record = read_record(tmp_path / "point.json")
+    assert len(record["samples"]) == POINT.runs
+    assert 0 < record["figures"]["peak_memory_mb"] < ballast.nbytes / 1e6
+
+
+@pytest.mark.parametrize(("sequence", "skipped"), [(123, False), (124, True)])
+def test_a_point_past_the_context_is_skipped(builds, tmp_path, sequence, skipped):
+    point = POINT.model_copy(update={"sequence": sequence})
+    benchmark(builds.variant("onnxruntime", "int4"), point, 1, tmp_path / "point.json")
+    assert ("context of 128" in read_record(tmp_path / "point.json").get("skipped", "")) == skipped
+
+
+def test_the_workers_error_reaches_its_caller(tmp_path):
+    with pytest.raises(AssayError, match=r"manifest\.json is missing"):
+        measure_in_fresh_process(tmp_path, POINT, 1)
+
+
+def test_a_killed_worker_is_named(tmp_path, monkeypatch):
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\nkill -KILL $$\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    with pytest.raises(AssayError, match="killed by SIGKILL"):
+        measure_in_fresh_process(tmp_path, POINT, 1)
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_timing_an_artifact_imports_no_torch(builds, tmp_path, runtime):
+    arguments = [builds.variant(runtime, "int4"), POINT.model_dump_json(), "1", tmp_path / "answer"]
+    command = [sys.executable, "-X", "importtime", "-m", "assay.measure.worker", *arguments]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.split("|")[-1].strip() for line in lines}
+    assert runtime in imported
+    assert not imported & {"torch", "transformers"}

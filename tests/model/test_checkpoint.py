@@ -1,0 +1,102 @@
+import json
+import shutil
+
+import pytest
+
+from assay.errors import AssayError
+from assay.model.architecture import read_architecture
+from assay.model.checkpoint import Checkpoint
+from assay.model.files import special_tokens
+from assay.model.groups import choose_group_size
+from assay.model.tokenizer import load_tokenizer
+
+from tiny import LLAMA3
+
+
+@pytest.fixture
+def folder(builds, tmp_path):
+    return shutil.copytree(builds.source, tmp_path / "model")
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
+        ({"quantization_config": {"bits": 4}}, "quantized model"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "type 'yarn' is not implemented"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_size": None}, "'hidden_size' is missing"),
+        ({"vocab_size": "many"}, "positive whole number"),
+        ({"intermediate_size": 64}, r"has the shape \[192, 128\], but config.json asks"),
+        ({"num_hidden_layers": 3}, "layers.2.input_layernorm.weight is missing"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
+    ],
+)
+def test_a_config_that_cannot_be_built_is_refused_by_name(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(AssayError, match=message):
+        Checkpoint(folder)
+
+
+def test_both_spellings_of_rotary_scaling_agree(folder):
+    edit_config(folder, rope_parameters=LLAMA3)
+    new = read_architecture(folder).inverse_frequencies
+    scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
+    edit_config(folder, rope_parameters=None, rope_scaling=scaling, rope_theta=500)
+    assert read_architecture(folder).inverse_frequencies == new
+
+
+def test_truncated_weights(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    with pytest.raises(AssayError, match="truncated or damaged"):
+        Checkpoint(folder)
+
+
+def test_pickled_weights_are_not_read(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(AssayError, match="pickled ones are not read"):
+        Checkpoint(folder)
+
+
+def test_a_link_into_a_cleared_cache(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").symlink_to(folder / "gone")
+    with pytest.raises(AssayError, match="cache was cleared"):
+        Checkpoint(folder)
+
+
+def test_an_index_cannot_name_a_file_outside_its_folder(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../x"}}')
+    with pytest.raises(AssayError, match="outside its folder"):
+        Checkpoint(folder)
+
+
+def test_a_missing_or_broken_tokenizer(folder):
+    (folder / "tokenizer.json").write_text("{}")
+    with pytest.raises(AssayError, match="does not load"):
+        load_tokenizer(folder)
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(AssayError, match="has no tokenizer"):
+        load_tokenizer(folder)
+
+
+def test_several_end_tokens_and_no_pad_token(builds_of):
+    source = builds_of("biased").source
+    assert (special_tokens(source, "eos"), special_tokens(source, "pad")) == ([257, 10], [])
+
+
+def test_group_sizes(builds_of):
+    tied, narrow = (read_architecture(builds_of(name).source) for name in ("tied", "ungrouped"))
+    assert [choose_group_size(tied, bits, None) for bits in (4, 8)] == [32, 64]
+    assert choose_group_size(narrow, 4, None) == 16
+    with pytest.raises(AssayError, match=r"192 inputs of .*down_proj\. Use 16 or 32 or 64, or"):
+        choose_group_size(tied, 4, 128)

@@ -1,0 +1,106 @@
+"""What every session must do, against transformers' forward pass on each row alone."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from assay.config import Variant
+from assay.errors import AssayError
+from assay.model.checkpoint import Checkpoint
+
+from builds import BUILT, Builds, load
+from tiny import MODELS, oracle, shared
+
+RUNTIMES = [*BUILT, "pytorch"]
+ROWS = np.random.default_rng(0).integers(256, size=(3, 64)).tolist()
+
+
+def close(actual, expected):
+    np.testing.assert_allclose(actual, expected, atol=2e-4, rtol=0)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, builds_of):
+    return builds_of(request.param)
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    return oracle(model.source, ROWS)
+
+
+@pytest.fixture(params=RUNTIMES)
+def session(request, model):
+    return load(model.variant(request.param, "fp32"))
+
+
+def test_prompt(session, expected):
+    close(session.feed_all(ROWS[:1])[0], expected[0])
+
+
+def test_cached_tokens_up_to_the_capacity(session, expected):
+    close(session.feed([ROWS[0][:1]])[0], expected[0][0])
+    for at in range(1, 64):
+        close(session.feed([[ROWS[0][at]]])[0], expected[0][at])
+    with pytest.raises(AssayError, match="capacity of 64"):
+        session.feed([[0]])
+
+
+@pytest.mark.parametrize("all_positions", [False, True])
+def test_ragged_rows_on_a_ragged_cache(session, expected, all_positions):
+    done = [0, 0, 0]
+    for counts in [(20, 1, 7), (1, 1, 1), (2, 9, 1), (1, 1, 1), (5, 5, 5)]:
+        spans = [slice(at, at + count) for at, count in zip(done, counts, strict=True)]
+        rows = [row[span] for row, span in zip(ROWS, spans, strict=True)]
+        logits = session.feed_all(rows) if all_positions else session.feed(rows)
+        for actual, whole, span in zip(logits, expected, spans, strict=True):
+            close(actual, whole[span] if all_positions else whole[span.stop - 1])
+        done = [span.stop for span in spans]
+    assert session.lengths == done
+
+
+def test_truncate(session, expected):
+    session.feed([ROWS[0][:10] + [5] * 20, ROWS[1][:4]])
+    session.truncate(10)
+    assert session.lengths == [10, 4]
+    close(session.feed([[ROWS[0][10]], [ROWS[1][4]]]), [expected[0][10], expected[1][4]])
+
+
+def test_reset_allows_another_batch(session, expected):
+    session.feed([row[:9] for row in ROWS])
+    with pytest.raises(ValueError, match="reset first"):
+        session.feed([[1]])
+    session.reset()
+    close(session.feed([ROWS[2][:5]])[0], expected[2][4])
+
+
+@pytest.mark.parametrize("runtime", BUILT)
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"precision": "int4"},
+        {"precision": "int4", "symmetric": True},
+        {"precision": "int4", "method": "gptq", "group_size": 16},
+        {"precision": "int8"},
+        {"precision": "int8", "symmetric": True, "method": "gptq"},
+    ],
+    ids=lambda keys: "-".join(map(str, keys.values())),
+)
+def test_a_runtime_computes_with_exactly_the_quantized_weights(model, runtime, keys, tmp_path):
+    checkpoint = Checkpoint(model.weights(Variant(runtime=runtime, **keys).recipe))
+    floats = {name: checkpoint.floats(name) for name in checkpoint.architecture.shapes}
+    save_file(floats, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_bytes((model.source / "config.json").read_bytes())
+    (dequantized,) = oracle(tmp_path, ROWS[:1])
+    (actual,) = load(model.variant(runtime, **keys)).feed_all(ROWS[:1])
+    # What is left is the rounding of activations to int8.
+    assert np.linalg.norm(actual - dequantized) < 0.03 * np.linalg.norm(dequantized)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_logits_recorded_by_another_release_of_transformers(runtime, tmp_path):
+    recorded = load_file(shared("expected/llama-tiny.safetensors"))
+    folder = Builds(shared("checkpoints/llama-tiny"), tmp_path).variant(runtime, "fp32")
+    rows = np.atleast_2d(recorded["input_ids"]).tolist()
+    logits = load(folder, len(rows[0])).feed_all(rows)
+    close(np.reshape(logits, recorded["logits"].shape), recorded["logits"])

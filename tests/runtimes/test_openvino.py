@@ -1,0 +1,56 @@
+import shutil
+
+import numpy as np
+import openvino as ov
+import pytest
+from openvino import opset13 as ops
+
+from builds import load
+from tiny import MODELS
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("precision", "read_as"), [("fp32", "f32"), ("fp16", "f16"), ("int8", "u8"), ("int4", "u4")]
+)
+def test_the_compiled_model_runs_fused_kernels(builds_of, name, precision, read_as):
+    kernels = load(builds_of(name).variant("openvino", precision)).kernels()
+    matmuls = {kind: n for kind, n in kernels.items() if kind.startswith(("Fully", "MatMul"))}
+    assert matmuls == {f"FullyConnected[{read_as}]": 9}
+    assert kernels["ScaledDotProductAttention[cache]"] == 2
+    assert (kernels["RoPE"], kernels["RMS"]) == (4, 5)
+
+
+def test_the_kernel_counts_show_a_missed_fusion(builds, tmp_path):
+    sound = builds.variant("openvino", "int4")
+    model = ov.Core().read_model(sound / "openvino_model.xml")
+    attention = next(n for n in model.get_ops() if n.get_type_name() == "ScaledDotProductAttention")
+    clamped = ops.clamp(attention.input_value(1), np.float32(-1e4), np.float32(1e4))
+    attention.input(1).replace_source_output(clamped.output(0))
+    folder = shutil.copytree(sound, tmp_path / "unfused")
+    ov.save_model(model, folder / "openvino_model.xml", compress_to_fp16=False)
+    assert load(folder).kernels()["ScaledDotProductAttention[cache]"] == 1
+
+
+@pytest.mark.parametrize(
+    ("precision", "compute", "cache", "group"),
+    [("fp32", "fp32", "fp32", "0"), ("fp16", "fp32", "fp16", "0"), ("int4", "int8", "fp16", "32")],
+)
+def test_no_precision_is_left_to_the_plugin(builds, precision, compute, cache, group):
+    assert load(builds.variant("openvino", precision)).describe() == {
+        "compute": compute,
+        "inference_precision": "fp32",
+        "cache_precision": cache,
+        "activation_group_size": group,
+    }
+
+
+def test_fp16_activations_are_used_or_refused(builds):
+    from assay.errors import AssayError
+
+    folder = builds.variant("openvino", "fp16", activations="fp16")
+    if "FP16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        assert load(folder).describe()["compute"] == "fp16"
+    else:
+        with pytest.raises(AssayError, match="cannot compute in fp16"):
+            load(folder)

@@ -1,0 +1,98 @@
+"""Our folders, unchanged, in the runtimes' own generation libraries."""
+
+from itertools import islice
+
+import numpy as np
+import onnxruntime_genai
+import openvino as ov
+import openvino_genai
+import pytest
+
+from assay.generate.loop import generate
+from assay.model.files import special_tokens
+from assay.model.tokenizer import load_tokenizer
+
+import damage
+from builds import load
+
+PROMPTS = ["The capital of France is", "def fib(n):", "Once upon a time,", "水的沸点是"]
+NEW_TOKENS = 32
+
+
+@pytest.fixture(params=["tied", "biased", pytest.param("real", marks=pytest.mark.network)])
+def model(request, builds_of):
+    return request.getfixturevalue("real") if request.param == "real" else builds_of(request.param)
+
+
+def prompts(folder):
+    return load_tokenizer(folder)(PROMPTS)["input_ids"]
+
+
+def ours(folder):
+    session, answers = load(folder), []
+    for prompt in prompts(folder):
+        session.reset()
+        answers.append([step[0] for step in islice(generate(session, [prompt]), NEW_TOKENS)])
+    return until_end(folder, answers)
+
+
+def until_end(folder, answers):
+    ends = special_tokens(folder, "eos")
+    return [a[: next((i for i, t in enumerate(a) if t in ends), len(a))] for a in answers]
+
+
+def onnx_genai(folder):
+    model, answers = onnxruntime_genai.Model(str(folder)), []
+    for prompt in prompts(folder):
+        settings = onnxruntime_genai.GeneratorParams(model)
+        settings.set_search_options(max_length=len(prompt) + NEW_TOKENS, do_sample=False)
+        generator = onnxruntime_genai.Generator(model, settings)
+        generator.append_tokens(prompt)
+        while not generator.is_done():
+            generator.generate_next_token()
+        answers.append(generator.get_sequence(0).tolist()[len(prompt) :])
+    return until_end(folder, answers)
+
+
+def ov_genai(folder, backend="SDPA"):
+    pipeline = openvino_genai.LLMPipeline(
+        folder, "CPU", ATTENTION_BACKEND=backend, INFERENCE_PRECISION_HINT="f32"
+    )
+    assert pipeline.get_tokenizer().encode(PROMPTS[0]).input_ids.data.tolist() == prompts(folder)[:1]
+    results = [
+        pipeline.generate(ov.Tensor(np.array([p])), max_new_tokens=NEW_TOKENS, do_sample=False)
+        for p in prompts(folder)
+    ]
+    return until_end(folder, [result.tokens[0] for result in results])
+
+
+LOADERS = {"onnxruntime": onnx_genai, "openvino": ov_genai}
+
+
+@pytest.mark.parametrize("runtime", LOADERS)
+def test_same_greedy_tokens(model, runtime):
+    folder = model.variant(runtime, "int4")
+    expected = ours(folder)
+    assert sum(map(len, expected)) > NEW_TOKENS
+    assert LOADERS[runtime](folder) == expected
+
+
+@pytest.mark.parametrize("runtime", LOADERS)
+def test_a_damaged_folder_gives_other_tokens(builds, runtime):
+    damaged = damage.rotary_layout(builds, runtime, "int4")
+    assert LOADERS[runtime](damaged) != ours(builds.variant(runtime, "int4"))
+
+
+def test_paged_attention_gives_the_same_tokens_in_fp32(model):
+    folder = model.variant("openvino", "fp32")
+    assert ov_genai(folder, "PA") == ours(folder)
+
+
+def test_paged_attention_differs_in_int4_only_at_near_ties(model):
+    """Its sums round differently, and int8 activations turn that into about 0.1 of a logit."""
+    folder = model.variant("openvino", "int4")
+    session = load(folder)
+    for prompt, answer in zip(prompts(folder), ov_genai(folder, "PA"), strict=True):
+        session.reset()
+        logits = session.feed_all([prompt + answer])[0][len(prompt) - 1 : -1]
+        assert (logits.max(axis=1) - logits[range(len(answer)), answer] < 0.5).all()

@@ -1,0 +1,58 @@
+import shutil
+
+import pytest
+
+from assay.artifact import read_manifest, verify
+from assay.errors import AssayError
+from assay.stages.parity import check_parity
+
+from builds import BUILT, load
+
+
+@pytest.mark.parametrize("runtime", [*BUILT, "pytorch"])
+def test_a_copied_folder_is_complete(builds, tmp_path, runtime):
+    original = builds.variant(runtime, "fp32")
+    folder = shutil.copytree(original, tmp_path / "elsewhere")
+    verify(folder)
+    names = {path.name for path in folder.iterdir()}
+    assert {"config.json", "tokenizer.json", "LICENSE", "README.md"} <= names
+    assert (load(folder).feed([[1, 2]]) == load(original).feed([[1, 2]])).all()
+
+
+@pytest.mark.parametrize("runtime", BUILT)
+@pytest.mark.parametrize(
+    ("precision", "bits"), [("fp32", 32), ("fp16", 16), ("int8", 8 + 24 / 64), ("int4", 4 + 20 / 32)]
+)
+def test_a_tied_embedding_is_stored_once(builds, runtime, precision, bits):
+    manifest = read_manifest(builds.variant(runtime, precision))
+    files = {name: file["bytes"] for name, file in manifest["files"].items()}
+    model = {n: size for n, size in files.items() if n.startswith(("model", "openvino_model"))}
+    assert manifest["size_bytes"] == sum(model.values())
+    (data,) = [size for name, size in model.items() if name.endswith((".data", ".bin"))]
+    # A second copy would add 12%.
+    assert data * 8 / manifest["parameters"] == pytest.approx(bits, rel=0.03)
+
+
+def test_the_manifest_has_the_resolved_settings(builds):
+    manifest = read_manifest(builds.variant("onnxruntime", "int4", method="gptq"))
+    assert manifest["format_version"] == 1
+    assert manifest["settings"] == {
+        "runtime": "onnxruntime",
+        "precision": "int4",
+        "activations": "fp32",
+        "method": "gptq",
+        "bits": 4,
+        "group_size": 32,
+        "symmetric": False,
+        "clip_search": True,
+        "calibration": {"text": "built-in", "samples": 32, "length": 64},
+    }
+    assert {"llm-assay", "onnx"} <= set(manifest["versions"])
+
+
+def test_parity_refuses_a_changed_file(builds, tmp_path):
+    folder = shutil.copytree(builds.variant("onnxruntime", "int4"), tmp_path / "variant")
+    with (folder / "model.onnx.data").open("r+b") as file:
+        file.write(b"damage")
+    with pytest.raises(AssayError, match=r"model\.onnx\.data is missing or has changed"):
+        check_parity(folder, builds.reference(), "cpu", 1, tmp_path / "parity.json")

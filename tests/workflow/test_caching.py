@@ -1,0 +1,126 @@
+"""A whole run on a tiny model, and what each kind of change runs again."""
+
+import re
+
+import pytest
+
+from assay.report.tables import REPORT_COLUMNS
+
+from project import Project
+
+TABLES = {"summary": 1, "report": 1}
+
+
+@pytest.fixture(scope="module")
+def first(builds, tmp_path_factory):
+    config = {
+        "models": {"tiny": str(builds.root / "model")},
+        "variants": {
+            "torch": {"runtime": "pytorch", "precision": "fp32"},
+            "onnx": {"runtime": "onnxruntime", "precision": "fp16"},
+            "onnx-gptq": {"runtime": "onnxruntime", "precision": "int4", "method": "gptq"},
+            "ov-gptq": {"runtime": "openvino", "precision": "int4", "method": "gptq"},
+        },
+        "calibration": {"samples": 8, "length": 64},
+        "parity": {"tokens": 128, "length": 64},
+        "benchmark": {"batch": [2], "sequence": [8], "new_tokens": 3, "runs": 2},
+    }
+    project = Project(tmp_path_factory.mktemp("a project {x} é"), config)
+    return project, project.run()
+
+
+@pytest.fixture
+def project(first, tmp_path):
+    return first[0].copy(tmp_path / "copy")
+
+
+def test_the_first_run_fills_every_column(first):
+    project, outcome = first
+    assert outcome.code == 0
+    assert project.statuses() == project.statuses("summary")
+    assert project.statuses() == [(name, "ok") for name in project.config["variants"]]
+    empty = {name for name in REPORT_COLUMNS if not project.rows()[-1][name]}
+    assert empty == {"reason", "revision"}  # a folder has no revision
+    assert project.rows()[0]["decode_speedup"] == "1"
+
+
+def test_both_runtimes_share_one_gptq_job(first):
+    assert first[1].started["quantize"] == 2  # the other is the int8 build that writes the texts
+
+
+def test_nothing_runs_beside_a_timed_job(first):
+    running, timed = [], 0
+    events = re.findall(r"^localrule (\w+):|^Finished jobid: \d+ \(Rule: (\w+)", first[1].text, re.M)
+    for started, finished in events:
+        if finished:
+            running.remove(finished)
+        else:
+            running.append(started)
+            timed += started == "benchmark"
+            assert "benchmark" not in running or len(running) == 1
+    assert timed == 4
+
+
+def test_a_long_job_names_its_log_and_shows_progress_there(first):
+    log = "results/logs/tiny/quantize/gptq-int4.log"
+    assert f"log: {log}" in first[1].text
+    assert "gptq layers: 2/2" in (first[0].folder / log).read_text()
+
+
+def test_a_second_run_does_nothing(project):
+    project.config["variants"]["onnx-gptq"]["symmetric"] = None
+    outcome = project.run()
+    assert (outcome.code, outcome.started) == (0, {})
+
+
+def test_a_new_grid_point_runs_alone(project):
+    before = project.rows()
+    project.config["benchmark"]["sequence"].append(500)
+    outcome = project.run()
+    assert (outcome.code, outcome.started) == (0, {"benchmark": 4, "report": 1})
+    assert project.rows()[0::2] == before
+    assert {row["status"] for row in project.rows()[1::2]} == {"skipped"}
+
+
+def test_a_changed_variant_runs_alone(project):
+    project.config["variants"]["onnx"]["precision"] = "int8"
+    outcome = project.run()
+    assert outcome.started == {"variant_int8": 1, "parity": 1, "benchmark": 1} | TABLES
+    assert (outcome.code, project.rows()[1]["compute"]) == (0, "int8")
+
+
+def test_a_removed_variant_loses_its_rows(project):
+    del project.config["variants"]["torch"]
+    assert project.run().started == TABLES
+    assert [row["decode_speedup"] for row in project.rows()] == [""] * 3
+
+
+def test_a_breach_fails_every_run_until_the_limit_moves(project):
+    project.config["variants"]["onnx-gptq"]["limits"] = {"kl_mean": 1e-9}
+    for _ in range(2):
+        outcome = project.run()
+        assert (outcome.code, outcome.started) == (1, TABLES)
+        assert "over_limit: onnx-gptq of tiny on cpu: kl_mean" in outcome.text
+        assert [status for _, status in project.statuses()] == ["ok", "ok", "over_limit", "ok"]
+    del project.config["variants"]["onnx-gptq"]["limits"]
+    assert project.run().code == 0
+    assert project.run().started == {}
+
+
+def test_an_artifact_can_be_asked_for_alone(first, tmp_path):
+    project = Project(tmp_path, first[0].config)
+    outcome = project.run("results/tiny/variants/onnx")
+    assert outcome.code == 0
+    assert outcome.started == {"download": 1, "export": 1, "optimize": 1, "variant_fp16": 1}
+
+
+def test_another_config_file_replaces_the_default(project):
+    model = project.config["models"]["tiny"]
+    (project.folder / "other.yaml").write_text(
+        f"models: {{other: {model}}}\nparity: {{length: 64}}\n"
+        "variants: {only: {runtime: pytorch, precision: fp32}}\n"
+    )
+    outcome = project.run("-n", "results/report.csv", "--configfile", "other.yaml")
+    assert outcome.code == 0
+    assert "results/other/variants/only" in outcome.text
+    assert "results/tiny" not in outcome.text
