@@ -45,7 +45,9 @@ def zero_point(builds, runtime, precision):
     """Stored less one, as GPTQ's first file format has them."""
 
     def edit(checkpoint):
-        weights = {m.weight: checkpoint.quantized(m.weight) for m in checkpoint.architecture.matrices}
+        weights = {
+            m.weight: checkpoint.quantized(m.weight) for m in checkpoint.architecture.matrices
+        }
         return {
             name: replace(weight, zero_points=np.maximum(weight.zero_points, 1) - 1)
             for name, weight in weights.items()
@@ -103,7 +105,9 @@ def _with_weights(builds, runtime, precision, label, edit):
     if not damaged.exists():
         checkpoint = Checkpoint(sound)
         tensors = {
-            name: checkpoint.quantized(name) if checkpoint.is_quantized(name) else checkpoint.stored(name)
+            name: checkpoint.quantized(name)
+            if checkpoint.is_quantized(name)
+            else checkpoint.stored(name)
             for name in checkpoint.architecture.shapes
         }
         settings = artifact.read_manifest(sound)["settings"]

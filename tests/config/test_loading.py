@@ -55,7 +55,10 @@ def int4(keys):
         (SOUND.replace("  m", "  ../m"), "models.../m: this name becomes a folder."),
         (SOUND.replace("  m", "  logs"), "models.logs: results/ uses this name."),
         (SOUND.replace("a/b", ""), "models.m: got nothing."),
-        ("# é\n".encode("latin-1") + SOUND.encode(), "line 1 is not UTF-8. Save the file as UTF-8."),
+        (
+            "# é\n".encode("latin-1") + SOUND.encode(),
+            "line 1 is not UTF-8. Save the file as UTF-8.",
+        ),
         ("", "holds no settings"),
     ],
 )
@@ -92,7 +95,9 @@ def test_overrides_replace_single_keys(load):
 
 
 def test_a_variants_limits_lie_over_the_configs_and_the_defaults(load):
-    config = load(int4("limits: {kl_mean: 2}") + "parity: {limits: {int4: {kl_mean: 1, kl_p99: 3}}}")
+    config = load(
+        int4("limits: {kl_mean: 2}") + "parity: {limits: {int4: {kl_mean: 1, kl_p99: 3}}}"
+    )
     limits = config.limits_of(config.variants["v"])
     assert (limits.kl_mean, limits.kl_p99, limits.path_kl) == (2, 3, 0.01)
 

@@ -32,7 +32,9 @@ except AssayError as error:
 
 @pytest.fixture
 def hub(builds_of, tmp_path):
-    files = {path.name: path.read_bytes() for path in (builds_of("biased").root / "model").iterdir()}
+    files = {
+        path.name: path.read_bytes() for path in (builds_of("biased").root / "model").iterdir()
+    }
     files |= {"pytorch_model.bin": b"pickle", "modeling.py": b"code"}
     fetched = []
 

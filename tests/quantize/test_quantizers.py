@@ -24,7 +24,9 @@ def normal(seed, *shape):
 
 
 def correlated_inputs(width):
-    return normal(1, 1000, width) @ (normal(2, width, width) * np.geomspace(1, 0.02, width)[:, None])
+    return normal(1, 1000, width) @ (
+        normal(2, width, width) * np.geomspace(1, 0.02, width)[:, None]
+    )
 
 
 @given(schemes, st.integers(0, 99), st.sampled_from([1e-9, 1e-5, 1.0, 300.0]), st.floats(-3, 3))

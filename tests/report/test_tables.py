@@ -36,14 +36,21 @@ def write_parity(subject, kl=0.0):
 
 def write_timing(subject, rate, **changes):
     figures = {"decode_tokens_per_s": rate, "first_token_ms": 100 / rate}
-    write_record(subject.benchmark(1, 8), CONDITIONS | {"figures": figures, "samples": [1]} | changes)
+    write_record(
+        subject.benchmark(1, 8), CONDITIONS | {"figures": figures, "samples": [1]} | changes
+    )
 
 
 @pytest.fixture
 def report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for subject, rate in ((TORCH, 10.0), (FAST, 45.0)):
-        manifest = {"revision": None, "settings": {}, "size_bytes": 2_000_000, "parameters": 4_000_000}
+        manifest = {
+            "revision": None,
+            "settings": {},
+            "size_bytes": 2_000_000,
+            "parameters": 4_000_000,
+        }
         write_record(subject.manifest, manifest)
         write_parity(subject)
         write_timing(subject, rate)

@@ -73,7 +73,9 @@ def test_the_released_interface(builds):
             "attention_mask",
             *(f"past_key_values.{cache}" for cache in caches),
         ]
-        assert [value.name for value in found.output] == ["logits"] + [f"present.{c}" for c in caches]
+        assert [value.name for value in found.output] == ["logits"] + [
+            f"present.{c}" for c in caches
+        ]
         assert found.output[0].type.tensor_type.shape.dim[1].dim_value == positions
 
 

@@ -58,7 +58,9 @@ def ov_genai(folder, backend="SDPA"):
     pipeline = openvino_genai.LLMPipeline(
         folder, "CPU", ATTENTION_BACKEND=backend, INFERENCE_PRECISION_HINT="f32"
     )
-    assert pipeline.get_tokenizer().encode(PROMPTS[0]).input_ids.data.tolist() == prompts(folder)[:1]
+    assert (
+        pipeline.get_tokenizer().encode(PROMPTS[0]).input_ids.data.tolist() == prompts(folder)[:1]
+    )
     results = [
         pipeline.generate(ov.Tensor(np.array([p])), max_new_tokens=NEW_TOKENS, do_sample=False)
         for p in prompts(folder)

@@ -21,7 +21,8 @@ def test_a_copied_folder_is_complete(builds, tmp_path, runtime):
 
 @pytest.mark.parametrize("runtime", BUILT)
 @pytest.mark.parametrize(
-    ("precision", "bits"), [("fp32", 32), ("fp16", 16), ("int8", 8 + 24 / 64), ("int4", 4 + 20 / 32)]
+    ("precision", "bits"),
+    [("fp32", 32), ("fp16", 16), ("int8", 8 + 24 / 64), ("int4", 4 + 20 / 32)],
 )
 def test_a_tied_embedding_is_stored_once(builds, runtime, precision, bits):
     manifest = read_manifest(builds.variant(runtime, precision))

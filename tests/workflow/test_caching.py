@@ -50,7 +50,9 @@ def test_both_runtimes_share_one_gptq_job(first):
 
 def test_nothing_runs_beside_a_timed_job(first):
     running, timed = [], 0
-    events = re.findall(r"^localrule (\w+):|^Finished jobid: \d+ \(Rule: (\w+)", first[1].text, re.M)
+    events = re.findall(
+        r"^localrule (\w+):|^Finished jobid: \d+ \(Rule: (\w+)", first[1].text, re.M
+    )
     for started, finished in events:
         if finished:
             running.remove(finished)

@@ -43,7 +43,10 @@ def config(builds, tmp_path, monkeypatch):
         ({"parity": {"text": "absent.txt"}}, "parity.text: absent.txt cannot be read"),
         ({"parity": {"text": "blank.txt"}}, "parity.text: blank.txt is empty"),
         ({"calibration": {"text": "a.JSONL"}}, "calibration.text: a.JSONL is not plain text"),
-        ({"parity": {"text": "a.txt"}, "calibration": {"text": "same.txt"}}, "the calibration text"),
+        (
+            {"parity": {"text": "a.txt"}, "calibration": {"text": "same.txt"}},
+            "the calibration text",
+        ),
     ],
 )
 def test_preflight(config, changes, message):
