@@ -1,6 +1,7 @@
 """Rotary frequencies, from either spelling of a model's config."""
 
 import math
+import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,9 @@ def inverse_frequencies(config: Mapping[str, Any], head_dim: int) -> tuple[float
     }
     if rope["partial_rotary_factor"] not in (1, None):
         raise AssayError("partial_rotary_factor is not implemented. Use a model without it.")
-    plain = [float(rope["rope_theta"]) ** (-index / head_dim) for index in range(0, head_dim, 2)]
+    # Rounded at each step as transformers rounds, since an angle's error grows with the position.
+    exponents = [_fp32(index / head_dim) for index in range(0, head_dim, 2)]
+    plain = [_fp32(1 / _fp32(float(rope["rope_theta"]) ** exponent)) for exponent in exponents]
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return tuple(plain)
@@ -36,3 +39,7 @@ def _llama3(frequency: float, rope: Mapping[str, Any]) -> float:
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = float(turns > high) if high == low else min(max((turns - low) / (high - low), 0), 1)
     return frequency * (kept + (1 - kept) / rope["factor"])
+
+
+def _fp32(value: float) -> float:
+    return struct.unpack("f", struct.pack("f", value))[0]
