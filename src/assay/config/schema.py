@@ -130,7 +130,8 @@ class Variant(Section):
     def recipe(self) -> Recipe | None:
         if self.precision not in BITS:
             return None
-        return Recipe(**{"method": "rtn", "bits": BITS[self.precision]} | self._quantizer_keys())
+        defaults = {"method": "rtn", "bits": BITS[self.precision]}
+        return Recipe.model_validate(defaults | self._quantizer_keys())
 
     @property
     def resolved_activations(self) -> Activations:

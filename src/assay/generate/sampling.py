@@ -50,5 +50,5 @@ class _Writer:
             return self.given.popleft()
         token = sample(logits, self._random)
         if token in self._ends:
-            self.given.extend(self._prompts[self._random.integers(len(self._prompts))])
+            self.given.extend(self._prompts[int(self._random.integers(len(self._prompts)))])
         return token

@@ -1,5 +1,6 @@
 """How far one set of logits is from another."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class Divergence:
         }
         if self._extra_loss:
             # A broken model's ratio can pass the largest float.
-            figures["perplexity_ratio"] = float(np.exp(min(np.mean(self._extra_loss), 700)))
+            figures["perplexity_ratio"] = math.exp(min(float(np.mean(self._extra_loss)), 700))
         return figures
 
 

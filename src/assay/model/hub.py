@@ -58,7 +58,7 @@ def _explained(model: Model) -> Iterator[None]:
             f"{model.source} is neither a folder nor a model on the hub. Check the spelling; "
             "for a private model, run `hf auth login` or set HF_TOKEN."
         ) from None
-    except (OSError, hub_errors.HTTPError) as error:
+    except (OSError, hub_errors.HTTPError) as error:  # type: ignore[attr-defined]
         raise DownloadError(
             f"{model.source} could not be downloaded ({describe(error.__cause__ or error)}). "
             "Check the name, the network and HF_ENDPOINT, then run again."

@@ -77,7 +77,7 @@ class StreamedModel:
     def head(self, hidden: Tensor) -> Iterator[Tensor]:
         """Each row's logits, given the last layer's output."""
         with self._loaded(self._model.get_output_embeddings(), self._architecture.head.name):
-            for row in hidden.split(1):
+            for row in torch.split(hidden, 1):
                 with torch.no_grad():
                     output = self._model(inputs_embeds=row.to(self._device), use_cache=False)
                 yield output.logits[0].cpu()

@@ -35,8 +35,8 @@ def check_local(config: Config, where: str) -> None:
                 architecture = read_architecture(model.folder)
                 weight_files(model.folder)
             _check_model(config, name, architecture, where)
-        elif architecture := _downloaded(config, name):
-            _check_model(config, name, architecture, where)
+        elif downloaded := _downloaded(config, name):
+            _check_model(config, name, downloaded, where)
 
 
 def check_hub(config: Config, names: Iterable[str], where: str) -> None:

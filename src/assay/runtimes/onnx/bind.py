@@ -78,9 +78,7 @@ class _Binder(Builder):
                 accuracy_level=_INT8_ACTIVATIONS,
             )
         if name == self._embedding:  # tied: the table is stored as rows, and once
-            stored = self.graph.initializers[name]
-            transposed = self.op("Transpose", stored)
-            transposed.dtype = stored.dtype
+            transposed = self.op("Transpose", self.graph.initializers[name])
         else:
             transposed = self._floats(f"{name}.transposed", weight.T)
         return self.op("MatMul", x, self._widen(transposed))
