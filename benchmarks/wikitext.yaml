@@ -15,3 +15,5 @@ parity:
   text: ../shared/data/wikitext-2/test.txt
   tokens: 4096
   length: 512
+  limits:
+    fp32: {max_logit_diff: 1e-3}

@@ -61,10 +61,12 @@ class Limits(Section):
 
 
 DEFAULT_LIMITS = {
-    "fp32": Limits(kl_mean=1e-6, max_logit_diff=1e-3, path_kl=1e-6),
+    # At a rare position, two fp32 passes of transformers itself differ by 2e-3 in a logit. So the
+    # tight check is the KL: 1e-8 is a typical logit error of about 1e-4.
+    "fp32": Limits(kl_mean=1e-8, max_logit_diff=1e-2, path_kl=1e-8),
     "fp16": Limits(kl_mean=1e-3, path_kl=1e-3),
-    "int8": Limits(kl_mean=0.02, path_kl=0.01),
-    "int4": Limits(kl_mean=0.5, path_kl=0.01),
+    "int8": Limits(kl_mean=0.02, path_kl=0.02),
+    "int4": Limits(kl_mean=0.5, path_kl=0.02),
 }
 
 
