@@ -56,7 +56,11 @@ def onnx_genai(folder):
 
 def ov_genai(folder, backend="SDPA"):
     pipeline = openvino_genai.LLMPipeline(
-        folder, "CPU", ATTENTION_BACKEND=backend, INFERENCE_PRECISION_HINT="f32"
+        folder,
+        "CPU",
+        ATTENTION_BACKEND=backend,
+        INFERENCE_PRECISION_HINT="f32",
+        INFERENCE_NUM_THREADS=1,  # as `load` has; the order of attention's sums depends on it
     )
     assert (
         pipeline.get_tokenizer().encode(PROMPTS[0]).input_ids.data.tolist() == prompts(folder)[:1]
