@@ -59,6 +59,7 @@ def int4(keys):
             "# é\n".encode("latin-1") + SOUND.encode(),
             "line 1 is not UTF-8. Save the file as UTF-8.",
         ),
+        (f"```yaml\n{SOUND}```", "Remove the ``` lines"),
         ("", "holds no settings"),
     ],
 )
@@ -74,6 +75,7 @@ def test_a_wrong_config_is_refused_with_the_key_and_the_remedy(load, content, me
     [
         SOUND.encode("utf-8-sig"),
         SOUND.encode("utf-16"),
+        SOUND.replace(" ", "\xa0"),
         SOUND.replace("\n", "\r\n\r\n"),
         SOUND.replace("runtime: onnxruntime", "Runtime: ONNXRuntime").replace("int4", "INT4"),
         SOUND + "parity:\ncalibration: {}\n",
@@ -99,7 +101,7 @@ def test_a_variants_limits_lie_over_the_configs_and_the_defaults(load):
         int4("limits: {kl_mean: 2}") + "parity: {limits: {int4: {kl_mean: 1, kl_p99: 3}}}"
     )
     limits = config.limits_of(config.variants["v"])
-    assert (limits.kl_mean, limits.kl_p99, limits.path_kl) == (2, 3, 0.01)
+    assert (limits.kl_mean, limits.kl_p99, limits.path_kl) == (2, 3, 0.02)
 
 
 @pytest.mark.parametrize("path", [ROOT / "config.yaml", *ROOT.glob("benchmarks/*.yaml")], ids=str)

@@ -14,6 +14,10 @@ from assay.config.schema import Config
 from assay.config.text import read_text
 from assay.errors import AssayError, redact
 
+# Text pasted from a web page has no-break spaces, which YAML takes for letters.
+_PASTED_SPACES = re.compile(r"(?:^|(?<=[:,{\[ -]))\xa0+|\xa0+$", re.MULTILINE)
+_REMEDIES = {"'\\t'": "Use spaces, not tabs.", "'`'": "Remove the ``` lines around the settings."}
+
 
 class _Loader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to read, so `1.10` stays a name and `1e-3` counts."""
@@ -54,17 +58,16 @@ def origin(paths: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    text = _PASTED_SPACES.sub(lambda run: " " * len(run[0]), read_text(path))
     try:
         data = yaml.load(text, _Loader)
     except AssayError as error:
         raise AssayError(f"{path.name}: {error}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        remedy = (
-            "Use spaces, not tabs."
-            if "\\t" in str(error.problem)
-            else "Check the indentation, colons, brackets and quotes up to there."
+        remedy = next(
+            (remedy for found, remedy in _REMEDIES.items() if found in str(error.problem)),
+            "Check the indentation, colons, brackets and quotes up to there.",
         )
         raise AssayError(f"{path.name}: line {line}: {error.problem}. {remedy}") from None
     except yaml.reader.ReaderError as error:
