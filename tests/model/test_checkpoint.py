@@ -1,7 +1,10 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+import sentencepiece
+from safetensors.numpy import load_file, save_file
 
 from assay.errors import AssayError
 from assay.model.architecture import read_architecture
@@ -10,7 +13,7 @@ from assay.model.files import special_tokens
 from assay.model.groups import choose_group_size
 from assay.model.tokenizer import load_tokenizer
 
-from tiny import LLAMA3
+from tiny import LLAMA3, TEXT
 
 
 @pytest.fixture
@@ -55,6 +58,18 @@ def test_both_spellings_of_rotary_scaling_agree(folder):
     assert read_architecture(folder).inverse_frequencies == new
 
 
+def test_a_tied_table_under_either_name_or_both(folder):
+    path, name = folder / "model.safetensors", "model.embed_tokens.weight"
+    rest = load_file(path)
+    table = rest.pop(name)
+    for stored in ({"lm_head.weight": table}, {name: table, "lm_head.weight": table}):
+        save_file(rest | stored, path)
+        np.testing.assert_array_equal(Checkpoint(folder).floats(name), table)
+    save_file(rest | {name: table, "lm_head.weight": table * 2}, path)
+    with pytest.raises(AssayError, match="Set tie_word_embeddings to false"):
+        Checkpoint(folder)
+
+
 def test_truncated_weights(folder):
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])
@@ -89,6 +104,21 @@ def test_a_missing_or_broken_tokenizer(folder):
     (folder / "tokenizer.json").unlink()
     with pytest.raises(AssayError, match="has no tokenizer"):
         load_tokenizer(folder)
+
+
+def test_a_tokenizer_that_is_only_a_sentencepiece_model(folder):
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXT.split(". ")),
+        model_prefix=folder / "tokenizer",
+        model_type="bpe",
+        vocab_size=64,
+    )
+    expected = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode(
+        "Line 9"
+    )
+    assert load_tokenizer(folder).encode("Line 9", add_special_tokens=False) == expected
 
 
 def test_several_end_tokens_and_no_pad_token(builds_of):

@@ -33,9 +33,13 @@ class Checkpoint:
                 for name in file.keys():  # noqa: SIM118  (not a dict)
                     self._files[name] = path
                     shapes[name] = tuple(file.get_slice(name).get_shape())
+        self._stored_as: dict[str, str] = {}
+        if self.architecture.tied:
+            self._find_tied_table()
         for name, shape in self.architecture.shapes.items():
-            if not self.is_quantized(name) and shapes.get(name) != shape:
-                found = f"has the shape {list(shapes[name])}" if name in shapes else "is missing"
+            stored = shapes.get(self._stored_as.get(name, name))
+            if not self.is_quantized(name) and stored != shape:
+                found = "is missing" if stored is None else f"has the shape {list(stored)}"
                 raise AssayError(
                     f"{folder}: the tensor {name} {found}, but config.json asks for "
                     f"{list(shape)}. Use the config that belongs to these weights."
@@ -45,6 +49,7 @@ class Checkpoint:
         return f"{name}.scales" in self._files
 
     def stored(self, name: str) -> NDArray[Any]:
+        name = self._stored_as.get(name, name)
         # Opening the file for each tensor drops its mapped pages again, so memory stays flat.
         with _open(self._files[name]) as file:
             return file.get_tensor(name)
@@ -70,6 +75,20 @@ class Checkpoint:
             return QuantizedWeight.stack([self.quantized(name) for name in names])
         parts = [self.floats(name) for name in names]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _find_tied_table(self) -> None:
+        """A file may hold it under the embedding's name, the head's, or both."""
+        table, head = self.architecture.embedding.weight, f"{self.architecture.family.head}.weight"
+        if head not in self._files:
+            return
+        if table not in self._files:
+            self._stored_as[table] = head
+        elif not np.array_equal(self.stored(table), self.stored(head)):
+            # transformers would keep both, so building from one would give another model.
+            raise AssayError(
+                f"{self.folder}: config.json ties {head} to {table}, but they differ. "
+                "Set tie_word_embeddings to false."
+            )
 
 
 class CheckpointWriter:
