@@ -16,6 +16,8 @@ from assay.workflow.job import failure_in
 from assay.workflow.preflight import check_hub, check_local
 from assay.workflow.specs import Specs
 
+from tiny import write_model
+
 
 @pytest.fixture
 def config(builds, tmp_path, monkeypatch):
@@ -56,6 +58,17 @@ def test_preflight(config, changes, message):
     assert message in str(caught.value)
 
 
+def test_a_head_size_that_onnx_runtime_lacks(config):
+    write_model(Path("odd"), head_dim=24)
+    odd, openvino = {"m": "odd"}, {"v": {"runtime": "openvino", "precision": "fp32"}}
+    with pytest.raises(AssayError, match=r"variants\.rtn\.runtime: m has a head size of 24"):
+        check_local(config(models=odd), "c.yaml")
+    with pytest.raises(AssayError, match=r"parity\.text: .* Name a text file"):
+        check_local(config(models=odd, variants=openvino), "c.yaml")
+    own_text = {"text": "a.txt", "length": 64}
+    check_local(config(models=odd, variants=openvino, parity=own_text), "c.yaml")
+
+
 def test_a_hub_model_is_checked_from_its_config_unless_the_hub_is_down(config, monkeypatch):
     too_long = config(models={"m": "a/b"}, parity={})
     monkeypatch.setattr(hub, "fetch_config", lambda model: Path("model"))
@@ -81,6 +94,12 @@ def test_a_changed_file_reaches_the_specs_downstream(config, file):
     before = Specs(settings).parity("m", "rtn")
     os.utime(file, (1, 1))
     assert Specs(settings).parity("m", "rtn") != before
+
+
+def test_an_edited_model_card_reruns_nothing(config):
+    before = Specs(config()).parity("m", "rtn")
+    Path("model/README.md").write_text("Notes.")
+    assert Specs(config()).parity("m", "rtn") == before
 
 
 def test_a_fingerprint_follows_imports_and_nothing_else(tmp_path):

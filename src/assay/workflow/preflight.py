@@ -14,6 +14,8 @@ from assay.model.files import weight_files
 from assay.model.groups import choose_group_size
 from assay.workflow.specs import SAMPLER
 
+_ONNX_HEAD_MULTIPLE = 16  # of the head sizes that GroupQueryAttention rotates
+
 
 def check_local(config: Config, where: str) -> None:
     """Everything that needs no network. `where` names the config in a message."""
@@ -71,6 +73,15 @@ def _check_texts(config: Config, where: str) -> None:
 
 
 def _check_model(config: Config, name: str, architecture: Architecture, where: str) -> None:
+    no_onnx = None
+    if architecture.head_dim % _ONNX_HEAD_MULTIPLE:
+        no_onnx = (
+            f"{name} has a head size of {architecture.head_dim}, and ONNX Runtime's attention "
+            f"needs a multiple of {_ONNX_HEAD_MULTIPLE}"
+        )
+    for key, variant in config.variants_of(name).items():
+        if no_onnx and variant.runtime == "onnxruntime":
+            raise AssayError(f"{where}: variants.{key}.runtime: {no_onnx}. Use openvino.")
     recipes = {key: v.recipe for key, v in config.variants_of(name).items() if v.recipe}
     for key, recipe in recipes.items():
         with _at(where, f"variants.{key}.group_size"):
@@ -85,6 +96,11 @@ def _check_model(config: Config, name: str, architecture: Architecture, where: s
                 f"Use {architecture.context} or less."
             )
         if section.text is None:
+            if no_onnx:
+                raise AssayError(
+                    f"{where}: {key}.text: the built-in text needs an ONNX build, but {no_onnx}. "
+                    "Name a text file."
+                )
             try:
                 choose_group_size(architecture, SAMPLER.bits, None)
             except AssayError:

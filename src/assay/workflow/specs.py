@@ -71,7 +71,7 @@ class Specs:
             after.append(self.graph(model))
         elif variant.runtime == "openvino":
             after.append(self.openvino_tokenizer(model))
-        # Resolved, so that writing out a default changes nothing.
+        # Resolved, so that writing out a fixed default changes nothing.
         settings = {
             "runtime": variant.runtime,
             "precision": variant.precision,
@@ -104,9 +104,9 @@ class Specs:
         model = self.config.models[name]
         files = []
         if model.is_local:
-            files = companions(model.folder) + [
-                model.folder / n for n in weight_files(model.folder)
-            ]
+            # An edit to the model card is not worth quantizing again.
+            files = [path for path in companions(model.folder) if path.name != "README.md"]
+            files += [model.folder / name for name in weight_files(model.folder)]
         return _spec("download", model.model_dump(), [_stamp(files)])
 
     def _running(self, model: str, variant: str) -> list[str]:
