@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 ROOT = Path(__file__).parent.parent
@@ -93,6 +93,13 @@ def _tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
     )
+
+
+def add_start_token(folder):
+    """Have the folder's tokenizer begin each text with `<s>`, as Llama's own do."""
+    core = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    core.save(str(folder / "tokenizer.json"))
 
 
 def oracle(folder, rows):

@@ -2,14 +2,14 @@ import shutil
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, processors
 
 from assay.errors import AssayError
 from assay.model.tokenizer import load_tokenizer
-from assay.stages.texts import read_texts
+from assay.stages.texts import read_texts, sample_texts
 from assay.stages.tokens import LOGITS, read_tokens
+from assay.workflow.specs import SAMPLER
 
-from tiny import TEXT, oracle
+from tiny import TEXT, add_start_token, oracle
 
 LINES = TEXT.replace(". ", ".\n")
 
@@ -30,9 +30,7 @@ def test_a_file_is_read_from_its_start_however_it_was_saved(builds, tmp_path, en
 
 def test_every_sample_starts_with_the_token_that_the_model_expects(builds, tmp_path):
     source = shutil.copytree(builds.source, tmp_path / "source")
-    core = Tokenizer.from_file(str(source / "tokenizer.json"))
-    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
-    core.save(str(source / "tokenizer.json"))
+    add_start_token(source)
     tokens = tokens_of(source, tmp_path, TEXT.encode())
     assert tokens.shape == (3, 32)
     assert np.argwhere(tokens == 256).tolist() == [[0, 0], [1, 0], [2, 0]]
@@ -48,6 +46,15 @@ def test_built_in_texts_leave_no_build_behind_and_share_no_sample(builds):
     assert (calibration.shape, parity.shape) == ((32, 64), (4, 64))
     assert len({tuple(row) for row in [*calibration, *parity]}) == 36
     assert not list(builds.root.glob(".*"))
+
+
+def test_built_in_texts_do_not_depend_on_the_date(builds, tmp_path):
+    source = shutil.copytree(builds.source, tmp_path / "source")
+    (source / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}")
+    build = builds.optimized(), builds.weights(SAMPLER)
+    sample_texts(source, *build, "parity", 2, 16, 1, tmp_path / "texts")
+    chat = read_tokens(tmp_path / "texts")[1]
+    assert load_tokenizer(source).decode(chat).startswith("01 Jan 2025")
 
 
 def test_the_reference_is_transformers_own_output(builds):

@@ -23,6 +23,8 @@ from assay.stages.onnx_variant import write_onnx_variant
 from assay.stages.tokens import TOKENS
 
 _BUILT_IN = "built-in"
+# Some chat templates state today's date, which would make another text each day.
+_FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"
 _CHARACTERS_PER_TOKEN = 64  # far above any real text's mean; bounds the work on a huge file
 _MOST_ROWS, _CACHE_BYTES = 32, 400_000_000  # limits on a batch of samples
 
@@ -82,7 +84,12 @@ def _encode(tokenizer: Any, prompt: str | Chat) -> list[int]:
     if not tokenizer.chat_template:
         return tokenizer(f"Question: {prompt.message}\nAnswer:")["input_ids"]
     messages = [{"role": "user", "content": prompt.message}]
-    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    text = tokenizer.apply_chat_template(
+        messages,
+        add_generation_prompt=True,
+        tokenize=False,
+        chat_template=_FIXED_DATE + tokenizer.get_chat_template(),
+    )
     return tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
