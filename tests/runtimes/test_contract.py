@@ -1,15 +1,20 @@
 """What every session must do, against transformers' forward pass on each row alone."""
 
+import shutil
+
 import numpy as np
+import onnx_ir as ir
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from assay.config import Variant
 from assay.errors import AssayError
 from assay.model.checkpoint import Checkpoint
+from assay.runtimes.onnx.graph import nodes, save
+from assay.runtimes.openvino import interface as openvino_interface
 
 from builds import BUILT, Builds, load
-from tiny import MODELS, oracle, shared
+from tiny import MODELS, oracle, shared, write_model
 
 RUNTIMES = [*BUILT, "pytorch"]
 ROWS = np.random.default_rng(0).integers(256, size=(3, 64)).tolist()
@@ -86,15 +91,33 @@ def test_reset_allows_another_batch(session, expected):
     ],
     ids=lambda keys: "-".join(map(str, keys.values())),
 )
-def test_a_runtime_computes_with_exactly_the_quantized_weights(model, runtime, keys, tmp_path):
+def test_a_runtime_computes_with_exactly_the_quantized_weights(
+    model, runtime, keys, tmp_path, monkeypatch
+):
     checkpoint = Checkpoint(model.weights(Variant(runtime=runtime, **keys).recipe))
     floats = {name: checkpoint.floats(name) for name in checkpoint.architecture.shapes}
     save_file(floats, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_bytes((model.source / "config.json").read_bytes())
     (dequantized,) = oracle(tmp_path, ROWS[:1])
-    (actual,) = load(model.variant(runtime, **keys)).feed_all(ROWS[:1])
-    # What is left is the rounding of activations to int8.
-    assert np.linalg.norm(actual - dequantized) < 0.03 * np.linalg.norm(dequantized)
+    folder = model.variant(runtime, **keys)
+    session = load(folder)
+    error = np.linalg.norm(session.feed_all(ROWS[:1])[0] - dequantized) / np.linalg.norm(
+        dequantized
+    )
+    # Rounding the activations shows, so this also checks what the report says was computed.
+    low, high = {"int8": (3e-3, 0.03), "fp32": (0, 3e-3)}[session.describe()["compute"]]
+    assert low <= error < high
+
+    if runtime == "onnxruntime":
+        folder = shutil.copytree(folder, tmp_path / "unrounded")
+        graph = ir.load(folder / "model.onnx")
+        for node in nodes(graph.graph, "MatMulNBits"):
+            del node.attributes["accuracy_level"]
+        save(graph, folder / "model.onnx")
+    else:
+        unrounded = openvino_interface.runtime_options("fp32", None)
+        monkeypatch.setattr(openvino_interface, "runtime_options", lambda *_: unrounded)
+    close(load(folder).feed_all(ROWS[:1])[0], dequantized)
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
@@ -104,3 +127,11 @@ def test_logits_recorded_by_another_release_of_transformers(runtime, tmp_path):
     rows = np.atleast_2d(recorded["input_ids"]).tolist()
     logits = load(folder, len(rows[0])).feed_all(rows)
     close(np.reshape(logits, recorded["logits"].shape), recorded["logits"])
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_key_that_the_family_ignores_changes_nothing(runtime, tmp_path):
+    builds = Builds(write_model(tmp_path / "model", sliding_window=4), tmp_path)
+    session = load(builds.variant(runtime, "fp32"))
+    session.feed([ROWS[0][:20]])
+    close(session.feed([[ROWS[0][20]]])[0], oracle(builds.source, ROWS[:1])[0][20])

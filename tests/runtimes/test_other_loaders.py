@@ -1,5 +1,6 @@
 """Our folders, unchanged, in the runtimes' own generation libraries."""
 
+import shutil
 from itertools import islice
 
 import numpy as np
@@ -14,6 +15,7 @@ from assay.model.tokenizer import load_tokenizer
 
 import damage
 from builds import load
+from tiny import add_start_token
 
 PROMPTS = ["The capital of France is", "def fib(n):", "Once upon a time,", "水的沸点是"]
 NEW_TOKENS = 32
@@ -87,6 +89,15 @@ def test_same_greedy_tokens(model, runtime):
 def test_a_damaged_folder_gives_other_tokens(builds, runtime):
     damaged = damage.rotary_layout(builds, runtime, "int4")
     assert LOADERS[runtime](damaged) != ours(builds.variant(runtime, "int4"))
+
+
+def test_genais_tokenizer_adds_the_start_token_as_the_docs_say(builds, tmp_path):
+    folder = shutil.copytree(builds.variant("onnxruntime", "int4"), tmp_path / "variant")
+    add_start_token(folder)
+    tokenizer = onnxruntime_genai.Tokenizer(onnxruntime_genai.Model(str(folder)))
+    tokenizer.update_options(add_special_tokens="true")
+    assert tokenizer.encode(PROMPTS[0]).tolist() == prompts(folder)[0]
+    assert prompts(folder)[0][0] == 256
 
 
 def test_paged_attention_gives_the_same_tokens_in_fp32(model):

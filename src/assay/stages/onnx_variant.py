@@ -11,7 +11,8 @@ from assay.stages.variant import draft_variant
 
 _NOTES = """\
 ONNX Runtime GenAI loads this folder as it is. `model.onnx` gives every position's logits and
-`model_last_logits.onnx` each row's last; both read `model.onnx.data`.
+`model_last_logits.onnx` each row's last; both read `model.onnx.data`. GenAI's tokenizer leaves
+out a start token unless you call `tokenizer.update_options(add_special_tokens="true")`.
 
 **Pad batches on the right.** GroupQueryAttention takes each row's positions from the sum of its
 attention mask, so a batch that is padded on the left gives wrong logits without an error."""

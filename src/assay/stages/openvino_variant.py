@@ -24,5 +24,9 @@ def write_openvino_variant(
     with draft_variant(variant, source, weights, ("openvino",), notes, output) as draft:
         for name in read_manifest(tokenizer)["files"]:
             shutil.copyfile(tokenizer / name, draft.folder / name)
-        checkpoint = Checkpoint(weights)
-        draft.model_files = write_openvino(checkpoint, draft.folder, precision=variant.precision)
+        draft.model_files = write_openvino(
+            Checkpoint(weights),
+            draft.folder,
+            precision=variant.precision,
+            group_size=draft.manifest["settings"].get("group_size"),
+        )

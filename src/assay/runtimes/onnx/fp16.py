@@ -10,7 +10,7 @@ import onnx_ir as ir
 from assay.runtimes.onnx.graph import Builder, made_by, nodes, operand, replace, tidy
 
 # The down projection writes the stream's largest values. It works on inputs that are this much
-# smaller, which costs no bits because it is a power of two.
+# smaller. As a power of two, that costs bits only below 4e-3, where they become subnormal.
 HEADROOM = 64.0
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT

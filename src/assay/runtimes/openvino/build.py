@@ -23,14 +23,16 @@ _END = np.iinfo(np.int64).max
 _HIDDEN = np.finfo(np.float16).min  # added to a masked score; finite in every precision
 
 
-def write_openvino(checkpoint: Checkpoint, folder: Path, *, precision: str) -> list[str]:
+def write_openvino(
+    checkpoint: Checkpoint, folder: Path, *, precision: str, group_size: int | None
+) -> list[str]:
     """Return the names of the graph and weight files."""
     builder = _StatefulOps(checkpoint, fp16=precision == "fp16")
     logits = decoder(builder, checkpoint.architecture)
     logits.output(0).set_names({"logits"})
     name = checkpoint.architecture.model_type
     model = ov.Model([ops.result(logits)], builder.assignments, builder.parameters, name)
-    for key, value in interface.runtime_options(precision).items():
+    for key, value in interface.runtime_options(precision, group_size).items():
         model.set_rt_info(value, ["runtime_options", key])
     ov.save_model(model, folder / interface.MODEL, compress_to_fp16=False)
     return [interface.MODEL, interface.DATA]

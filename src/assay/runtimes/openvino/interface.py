@@ -6,12 +6,13 @@ TOKENIZER = "openvino_tokenizer.xml"
 DETOKENIZER = "openvino_detokenizer.xml"
 
 
-def runtime_options(precision: str) -> dict[str, str]:
+def runtime_options(precision: str, group_size: int | None) -> dict[str, str]:
     """Settings that change the numbers. They are stored in the model, for every loader.
 
     Left alone, OpenVINO would keep the cache in int8 and round activations at every precision.
     """
     return {
         "KV_CACHE_PRECISION": "f32" if precision == "fp32" else "f16",
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": "32" if precision.startswith("int") else "0",
+        # It is silently ignored if it is larger than the weights' groups.
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(min(group_size or 0, 32)),
     }

@@ -26,7 +26,7 @@ class OpenVinoSession(LeftPaddedSession):
         model = core.read_model(folder / interface.MODEL)
         _slice_before_head(model)
         wanted = _TYPES[self._activations]
-        properties = interface.runtime_options(variant["precision"]) | {
+        properties = interface.runtime_options(variant["precision"], variant.get("group_size")) | {
             "INFERENCE_PRECISION_HINT": wanted,  # else bf16, on CPUs that have it
             "INFERENCE_NUM_THREADS": str(settings.threads),
             "PERFORMANCE_HINT": "LATENCY",

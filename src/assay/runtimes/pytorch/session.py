@@ -3,10 +3,19 @@
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    DynamicCache,
+)
 
+from assay.model.families import FAMILIES
 from assay.runtimes.padding import Integers, LeftPaddedSession
 from assay.session import Logits, Session, SessionSettings
+
+# transformers imports a family's code on first use. That takes seconds, and is not load time.
+_IMPORTED = [MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[name]] for name in FAMILIES]
 
 
 class PyTorchSession(LeftPaddedSession):
@@ -34,7 +43,8 @@ class PyTorchSession(LeftPaddedSession):
         return output.logits.numpy()
 
     def _clear_cache(self) -> None:
-        self._cache = DynamicCache(config=self._model.config)
+        # Given the config, it would obey a `sliding_window` key that the model itself ignores.
+        self._cache = DynamicCache()
 
     def _crop_cache(self, columns: int, cached: int) -> None:
         self._cache.crop(columns - cached)
