@@ -49,6 +49,8 @@ def int4(keys):
         (SOUND + "benchmark: {runs: 2.5}", "benchmark.runs: got '2.5'. Write a whole number."),
         (SOUND + "benchmark: {devices: cuda}", "benchmark.devices: 'cuda' is not supported."),
         (SOUND + "parity: {limits: {int3: {}}}", "parity.limits.int3: 'int3' is not supported."),
+        (SOUND + "parity: {limits: {int4: {}, INT4: {}}}", "parity.limits.INT4: set twice."),
+        (SOUND + "benchmark: {runs: 1, RUNS: 2}", "benchmark.RUNS: set twice."),
         (SOUND + "  v: {}", "line 5: v is set twice. Keep one."),
         (SOUND + "  V: {runtime: pytorch, precision: fp32}", "in letter case only"),
         (SOUND.replace("  v", "\tv"), "line 4: found character '\\t'"),
@@ -94,6 +96,12 @@ def test_scalars_mean_what_they_look_like(load):
 def test_overrides_replace_single_keys(load):
     config = load(SOUND + "benchmark: {runs: 9, batch: [1]}", {"benchmark": {"batch": 8}})
     assert (config.benchmark.runs, config.benchmark.batch) == (9, (8,))
+
+
+def test_overrides_in_another_case_or_with_no_value(load):
+    overrides = {"Benchmark": {"RUNS": "3", "batch": "null"}, "parity": None}
+    config = load(SOUND + "benchmark: {runs: 9, batch: 2}\nparity: {tokens: 7}", overrides)
+    assert (config.benchmark.runs, config.benchmark.batch, config.parity.tokens) == (3, (1, 4), 7)
 
 
 def test_a_variants_limits_lie_over_the_configs_and_the_defaults(load):

@@ -38,6 +38,8 @@ def edit_config(folder, **changes):
         ({"rope_parameters": {"rope_type": "yarn"}}, "type 'yarn' is not implemented"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": None}, "'hidden_size' is missing"),
+        ({"rope_parameters": "x"}, "a value of the wrong kind"),
+        ({"rms_norm_eps": "small"}, "a value of the wrong kind"),
         ({"vocab_size": "many"}, "positive whole number"),
         ({"intermediate_size": 64}, r"has the shape \[192, 128\], but config.json asks"),
         ({"num_hidden_layers": 3}, "layers.2.input_layernorm.weight is missing"),
@@ -70,6 +72,13 @@ def test_a_tied_table_under_either_name_or_both(folder):
         Checkpoint(folder)
 
 
+def test_integer_weights(folder):
+    tensors, name = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    save_file(tensors | {name: tensors[name].astype(np.int8)}, folder / "model.safetensors")
+    with pytest.raises(AssayError, match="is stored as I8"):
+        Checkpoint(folder)
+
+
 def test_truncated_weights(folder):
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])
@@ -90,10 +99,14 @@ def test_a_link_into_a_cleared_cache(folder):
         Checkpoint(folder)
 
 
-def test_an_index_cannot_name_a_file_outside_its_folder(folder):
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [({"a": "../x"}, "outside its folder"), (None, "no weight_map"), ({"a": 1}, "no weight_map")],
+)
+def test_a_wrong_index(folder, files, message):
     (folder / "model.safetensors").unlink()
-    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../x"}}')
-    with pytest.raises(AssayError, match="outside its folder"):
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    with pytest.raises(AssayError, match=message):
         Checkpoint(folder)
 
 

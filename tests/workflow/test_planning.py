@@ -38,6 +38,9 @@ def config(builds, tmp_path, monkeypatch):
     ("changes", "message"),
     [
         ({"models": {"m": "./absent"}}, "models.m: ./absent is neither a folder nor a hub id"),
+        ({"models": {"m": "~no-such-user/m"}}, "is neither a folder nor a hub id"),
+        ({"models": {"m": "a/b--c"}}, "is neither a folder nor a hub id"),
+        ({"parity": {"text": "~no-such-user/a.txt"}}, "cannot be read"),
         ({"models": {"m": "./"}}, "models.m: config.json is missing"),
         ({"models": {"m": {"source": "model", "revision": "v1"}}}, "a folder has no revisions"),
         ({"parity": {}}, "parity.length: 256 tokens exceed the context of m. Use 128 or less."),
@@ -56,6 +59,12 @@ def test_preflight(config, changes, message):
     with pytest.raises(AssayError, match=r"^c\.yaml: ") as caught:
         check_local(config(**changes), "c.yaml")
     assert message in str(caught.value)
+
+
+def test_a_folder_with_no_tokenizer(config):
+    Path("model/tokenizer.json").unlink()
+    with pytest.raises(AssayError, match=r"models\.m: the model has no tokenizer"):
+        check_local(config(), "c.yaml")
 
 
 def test_a_head_size_that_onnx_runtime_lacks(config):

@@ -1,5 +1,4 @@
-from pathlib import Path
-
+from assay.config.text import user_path
 from assay.workflow.job import running
 
 with running(snakemake) as job:
@@ -11,4 +10,4 @@ with running(snakemake) as job:
         build = job.folder("graph"), job.folder("weights")
         sample_texts(source, *build, job.wildcards.purpose, *size, job.threads, job.output)
     else:
-        read_texts(source, Path(text).expanduser(), *size, job.output)
+        read_texts(source, user_path(text), *size, job.output)

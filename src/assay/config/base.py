@@ -26,6 +26,16 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean {near[0]}?" if near else f"Use one of: {', '.join(choices)}."
 
 
+def each_once(data: Any) -> Any:
+    """Refuse keys that differ in letter case only."""
+    seen = set()
+    for typed in map(str, data if isinstance(data, dict) else ()):
+        if typed.lower() in seen:
+            raise KeyProblem(typed, "set twice. Keep one.")
+        seen.add(typed.lower())
+    return data
+
+
 class Section(BaseModel):
     """Keys may be in any letter case, an empty value is no value, and no key is ignored."""
 
@@ -37,12 +47,10 @@ class Section(BaseModel):
         if not isinstance(data, dict):
             return data
         folded: dict[str, Any] = {}
-        for typed, value in data.items():
+        for typed, value in each_once(data).items():
             key = str(typed).lower()
             if key not in cls.model_fields:
                 raise KeyProblem(str(typed), f"unknown key. {suggest(key, cls.model_fields)}")
-            if key in folded:
-                raise KeyProblem(str(typed), "set twice. Keep one.")
             folded[key] = value
         return {key: value for key, value in folded.items() if value is not None}
 

@@ -42,7 +42,7 @@ class _Loader(yaml.SafeLoader):
 def load_config(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Config:
     """Later files, then `overrides`, replace single keys of the earlier ones."""
     data: dict[str, Any] = {}
-    for layer in [*map(_read_yaml, paths), overrides or {}]:
+    for layer in [*map(_read_yaml, paths), _with_nulls(overrides or {})]:
         data = _merge(data, layer)
     try:
         return Config.model_validate(data)
@@ -80,10 +80,19 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 def _merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
-    for key, value in layer.items():
-        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = _merge(base[key], value) if both else value
+    spellings = {str(key).lower(): key for key in base}
+    for typed, value in layer.items():
+        key = spellings.pop(str(typed).lower(), typed)
+        is_section = isinstance(base.get(key), Mapping) and isinstance(value, Mapping | None)
+        merged[key] = _merge(base[key], value or {}) if is_section else value
     return merged
+
+
+def _with_nulls(value: Any) -> Any:
+    """Snakemake leaves every scalar within a `--config` value as text."""
+    if isinstance(value, Mapping):
+        return {key: _with_nulls(inner) for key, inner in value.items()}
+    return None if value in ("", "null", "~") else value
 
 
 _EXPECTED = {

@@ -15,8 +15,10 @@ from assay.config.base import (
     Section,
     Several,
     Whole,
+    each_once,
     suggest,
 )
+from assay.config.text import user_path
 
 GROUP_SIZES = (16, 32, 64, 128, 256)  # what ONNX Runtime's fast kernels take
 BITS = {"int8": 8, "int4": 4}
@@ -27,7 +29,7 @@ Activations = Annotated[Literal["fp32", "fp16"], AnyCase]
 Method = Annotated[Literal["rtn", "gptq"], AnyCase]
 Device = Annotated[Literal["cpu"], AnyCase]
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 
 
 class Model(Section):
@@ -38,7 +40,7 @@ class Model(Section):
 
     @property
     def folder(self) -> Path:
-        return Path(self.source).expanduser()
+        return user_path(self.source)
 
     @property
     def is_local(self) -> bool:
@@ -156,7 +158,9 @@ class Parity(Section):
     """Rounded up to whole samples."""
     length: Annotated[Whole, Field(ge=16)] = 256
     """Tokens per sample."""
-    limits: dict[Precision, Limits] = Field(default_factory=dict)
+    limits: Annotated[dict[Precision, Limits], BeforeValidator(each_once)] = Field(
+        default_factory=dict
+    )
 
     @property
     def samples(self) -> int:

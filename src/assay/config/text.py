@@ -1,6 +1,7 @@
 """Text files as people save them."""
 
 import codecs
+import os
 from pathlib import Path
 
 from assay.errors import AssayError
@@ -9,6 +10,11 @@ _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
+
+
+def user_path(typed: str) -> Path:
+    """With `~` expanded. Unlike pathlib, this leaves a `~name` that is no user as it is."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:

@@ -130,6 +130,8 @@ def read_architecture(folder: Path) -> Architecture:
         return _architecture(config)
     except KeyError as error:
         raise AssayError(f"{path}: the key {error} is missing. Add it.") from None
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise AssayError(f"{path} has a value of the wrong kind ({error}). Repair it.") from None
     except AssayError as error:
         raise AssayError(f"{path}: {error}") from None
 

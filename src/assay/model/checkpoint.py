@@ -19,6 +19,8 @@ from assay.weights import Floats, QuantizedWeight
 
 Tensor = NDArray[Any] | QuantizedWeight
 
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
 
 class Checkpoint:
     """A folder with `config.json` and tensors whose shapes have been checked against it."""
@@ -28,21 +30,30 @@ class Checkpoint:
         self.architecture = read_architecture(folder)
         self._files: dict[str, Path] = {}
         shapes: dict[str, tuple[int, ...]] = {}
+        dtypes: dict[str, str] = {}
         for path in map(folder.joinpath, weight_files(folder)):
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118  (not a dict)
                     self._files[name] = path
                     shapes[name] = tuple(file.get_slice(name).get_shape())
+                    dtypes[name] = file.get_slice(name).get_dtype()
         self._stored_as: dict[str, str] = {}
         if self.architecture.tied:
             self._find_tied_table()
         for name, shape in self.architecture.shapes.items():
-            stored = shapes.get(self._stored_as.get(name, name))
-            if not self.is_quantized(name) and stored != shape:
+            if self.is_quantized(name):
+                continue
+            key = self._stored_as.get(name, name)
+            if (stored := shapes.get(key)) != shape:
                 found = "is missing" if stored is None else f"has the shape {list(stored)}"
                 raise AssayError(
                     f"{folder}: the tensor {name} {found}, but config.json asks for "
                     f"{list(shape)}. Use the config that belongs to these weights."
+                )
+            if dtypes[key] not in _FLOATS:
+                raise AssayError(
+                    f"{folder}: the tensor {name} is stored as {dtypes[key]}. "
+                    "Use the model's float original."
                 )
 
     def is_quantized(self, name: str) -> bool:

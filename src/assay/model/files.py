@@ -36,11 +36,19 @@ def weight_files(folder: Path) -> list[str]:
             f"{folder} has neither {SINGLE} nor {INDEX}. Use a model with safetensors weights; "
             "pickled ones are not read."
         )
-    names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise AssayError(f"{folder / INDEX} has no weight_map from tensors to files. Repair it.")
+    names = sorted(set(files.values()))
     for name in names:
         if Path(name).name != name:
             raise AssayError(f"{folder / INDEX} names {name!r}, outside its folder. Repair it.")
     return names
+
+
+def require_tokenizer(folder: Path) -> None:
+    if not any((folder / n).exists() for n in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise AssayError("the model has no tokenizer. Add tokenizer.json to its folder.")
 
 
 def companions(folder: Path) -> list[Path]:

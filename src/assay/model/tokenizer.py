@@ -6,12 +6,11 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from assay.errors import AssayError, describe
+from assay.model.files import require_tokenizer
 
 
 def load_tokenizer(folder: Path) -> Any:
-    # Without its files, transformers makes an empty tokenizer rather than failing.
-    if not any((folder / n).exists() for n in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise AssayError("the model has no tokenizer. Add tokenizer.json to its folder.")
+    require_tokenizer(folder)  # transformers would make an empty one rather than fail
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises the base class

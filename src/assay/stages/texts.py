@@ -40,7 +40,7 @@ def read_texts(source: Path, text: Path, samples: int, length: int, output: Path
     if len(ids) < needed:
         raise AssayError(
             f"{text} has {len(ids)} tokens, and {samples} samples of {length} need {needed}. "
-            "Add text, or ask for fewer or shorter samples."
+            "Add text, or lower parity.tokens or calibration.samples, whichever it is for."
         )
     rows = [start + ids[at : at + width] for at in range(0, needed, width)]
     _check_vocabulary(rows, read_architecture(source))

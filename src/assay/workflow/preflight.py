@@ -7,10 +7,10 @@ from pathlib import Path
 from assay import layout
 from assay.artifact import read_manifest
 from assay.config import Config
-from assay.config.text import read_text
+from assay.config.text import read_text, user_path
 from assay.errors import AssayError
 from assay.model.architecture import Architecture, read_architecture
-from assay.model.files import weight_files
+from assay.model.files import require_tokenizer, weight_files
 from assay.model.groups import choose_group_size
 from assay.workflow.specs import SAMPLER
 
@@ -36,6 +36,7 @@ def check_local(config: Config, where: str) -> None:
                     raise AssayError("a folder has no revisions. Leave revision out.")
                 architecture = read_architecture(model.folder)
                 weight_files(model.folder)
+                require_tokenizer(model.folder)
             _check_model(config, name, architecture, where)
         elif downloaded := _downloaded(config, name):
             _check_model(config, name, downloaded, where)
@@ -56,9 +57,7 @@ def check_hub(config: Config, names: Iterable[str], where: str) -> None:
 
 def _check_texts(config: Config, where: str) -> None:
     named = {"calibration": config.calibration.text, "parity": config.parity.text}
-    paths = {
-        section: Path(text).expanduser() for section, text in named.items() if text is not None
-    }
+    paths = {section: user_path(text) for section, text in named.items() if text is not None}
     for section, path in paths.items():
         with _at(where, f"{section}.text"):
             if path.suffix.lower() in (".jsonl", ".json", ".csv", ".parquet"):

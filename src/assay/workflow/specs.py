@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from assay.config import Calibration, Config, Parity, Point, Recipe
+from assay.config.text import user_path
 from assay.model.files import companions, weight_files
 from assay.runtimes import RUNTIMES
 from assay.workflow.fingerprint import fingerprint
@@ -54,7 +55,7 @@ class Specs:
         settings = {"text": section.text, "samples": section.samples, "length": section.length}
         if section.text is None:
             return _spec("texts", settings, [self.graph(model), self.weights(model, SAMPLER.name)])
-        stamp = _stamp([Path(section.text).expanduser()])
+        stamp = _stamp([user_path(section.text)])
         return _spec("texts", settings, [self.source(model), stamp])
 
     def weights(self, model: str, recipe: str) -> str:
