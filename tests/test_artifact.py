@@ -32,3 +32,15 @@ def test_unreadable_records(tmp_path, content, message):
 def test_a_description_is_one_line_without_secrets():
     error = OSError(f"hf_{'a' * 34}\nBearer abc at https://me:pw@hub.example/x")
     assert describe(error) == "OSError: *** Bearer *** at https://***@hub.example/x"
+
+
+def test_links_survive_a_move_of_the_project(tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    (project / "results").mkdir(parents=True)
+    monkeypatch.chdir(project)
+    for target in (project / "inside", tmp_path / "outside"):
+        target.write_text(target.name)
+        artifact.link(target, project / "results" / target.name)
+    (tmp_path / "deeper").mkdir()
+    moved = project.rename(tmp_path / "deeper" / "moved")
+    assert {path.read_text() for path in (moved / "results").iterdir()} == {"inside", "outside"}

@@ -97,7 +97,9 @@ def verify(folder: Path) -> None:
 
 def link(target: Path, name: Path) -> None:
     """Make `target` appear as `name` without a second copy."""
-    name.symlink_to(os.path.realpath(target))
+    target, folder, project = target.resolve(), name.parent.resolve(), Path.cwd()
+    moves_along = target.is_relative_to(project) and folder.is_relative_to(project)
+    name.symlink_to(os.path.relpath(target, folder) if moves_along else target)
 
 
 def _partial(path: Path) -> Path:

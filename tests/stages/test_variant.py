@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from assay.artifact import read_manifest, verify
+from assay.config import Recipe
 from assay.errors import AssayError
 from assay.stages.parity import check_parity
 
@@ -57,3 +58,13 @@ def test_parity_refuses_a_changed_file(builds, tmp_path):
         file.write(b"damage")
     with pytest.raises(AssayError, match=r"model\.onnx\.data is missing or has changed"):
         check_parity(folder, builds.reference(), "cpu", 1, tmp_path / "parity.json")
+
+
+@pytest.mark.parametrize("runtime", BUILT)
+def test_no_variant_is_written_from_changed_weights(builds, tmp_path, runtime):
+    sound = builds.weights(Recipe(method="rtn", bits=4))
+    weights = shutil.copytree(sound, tmp_path / "changed")
+    shard = weights / "weights-001.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-99] + bytes(99))
+    with pytest.raises(AssayError, match=r"weights-001\.safetensors is missing or has changed"):
+        builds.variant(runtime, "int4", weights=weights)

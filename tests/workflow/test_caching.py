@@ -1,6 +1,7 @@
 """A whole run on a tiny model, and what each kind of change runs again."""
 
 import re
+import shutil
 
 import pytest
 
@@ -85,6 +86,7 @@ def test_a_new_grid_point_runs_alone(project):
 
 
 def test_a_changed_variant_runs_alone(project):
+    shutil.rmtree(project.folder / ".snakemake")  # as if only results/ had been copied
     project.config["variants"]["onnx"]["precision"] = "int8"
     outcome = project.run()
     assert outcome.started == {"variant_int8": 1, "parity": 1, "benchmark": 1} | TABLES
@@ -104,6 +106,7 @@ def test_a_breach_fails_every_run_until_the_limit_moves(project):
         assert (outcome.code, outcome.started) == (1, TABLES)
         assert "over_limit: onnx-gptq of tiny on cpu: kl_mean" in outcome.text
         assert [status for _, status in project.statuses()] == ["ok", "ok", "over_limit", "ok"]
+        shutil.rmtree(project.folder / "results/logs")
     del project.config["variants"]["onnx-gptq"]["limits"]
     assert project.run().code == 0
     assert project.run().started == {}

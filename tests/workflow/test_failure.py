@@ -65,6 +65,17 @@ def test_a_passing_fault_is_retried_alone(project):
     assert project.run().started == {}
 
 
+def test_a_damaged_record_costs_its_own_row_only(project):
+    record = project.folder / "results/tiny/parity/a/cpu/default.json"
+    record.write_text("{")
+    outcome = project.run()
+    assert (outcome.code, project.statuses()) == (1, [("a", "error"), ("b", "ok")])
+    assert outcome.text.count("default.json is missing or damaged. Delete it") == 1
+    record.unlink()
+    outcome = project.run()
+    assert (outcome.code, outcome.started) == (0, {"parity": 1} | TABLES)
+
+
 def test_a_model_that_fails_at_once_stops_no_other(project, tmp_path):
     broken = write_model(tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"truncated")

@@ -7,12 +7,23 @@ from typing import Any
 
 from assay.artifact import Record, read_record
 from assay.config import Config
+from assay.errors import AssayError
 from assay.report.grid import Subject, points, subjects
 from assay.report.limits import breaches
 
 Row = dict[str, Any]
 # Why each of these files was not made. One that lies on disk is from an earlier config.
 Failures = Mapping[Path, str]
+
+
+def load(path: Path, failures: Failures) -> Record | str:
+    """A record, or why there is none."""
+    if path in failures:
+        return failures[path]
+    try:
+        return read_record(path)
+    except AssayError as error:
+        return str(error)
 
 
 def summary_rows(config: Config, failures: Failures) -> list[Row]:
@@ -42,18 +53,16 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
         "method": variant.recipe.method if variant.recipe else None,
         "source": config.models[subject.model].source,
     }
-    if subject.manifest in failures:
-        return row | {"status": "error", "reason": failures[subject.manifest]}
-    manifest = read_record(subject.manifest)
+    if isinstance(manifest := load(subject.manifest, failures), str):
+        return row | {"status": "error", "reason": manifest}
     row |= {
         "revision": manifest["revision"],
         "group_size": manifest["settings"].get("group_size"),
         "size_mb": manifest["size_bytes"] / 1e6,
         "bits_per_weight": manifest["size_bytes"] * 8 / manifest["parameters"],
     }
-    if subject.parity in failures:
-        return row | {"status": "error", "reason": failures[subject.parity]}
-    parity = read_record(subject.parity)
+    if isinstance(parity := load(subject.parity, failures), str):
+        return row | {"status": "error", "reason": parity}
     over = breaches(parity["figures"], config.limits_of(variant))
     return {
         **row,
@@ -66,9 +75,8 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
 
 
 def _timed(row: Row, path: Path, failures: Failures) -> Row:
-    if path in failures:
-        return _with_status(row, "error", failures[path])
-    record = read_record(path)
+    if isinstance(record := load(path, failures), str):
+        return _with_status(row, "error", record)
     if "skipped" in record:
         return _with_status(row, "skipped", record["skipped"])
     return row | _measured(record) | {"runs": len(record["samples"])}

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from assay.config import Variant
+from assay.model.checkpoint import Checkpoint
 from assay.stages.download import link_weights
 from assay.stages.variant import draft_variant
 
@@ -12,5 +13,6 @@ with a tool that follows links, such as `cp -RL`."""
 
 
 def write_pytorch_variant(variant: Variant, source: Path, output: Path) -> None:
+    Checkpoint(source)  # explains a link to weights that are gone
     with draft_variant(variant, source, source, (), _NOTES, output) as draft:
         draft.model_files = link_weights(source, draft.folder)

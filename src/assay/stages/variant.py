@@ -42,6 +42,8 @@ def draft_variant(
     output: Path,
 ) -> Iterator[Draft]:
     """`weights` is the source itself for a float variant."""
+    if variant.recipe:
+        artifact.verify(weights)
     settings = {
         "runtime": variant.runtime,
         "precision": variant.precision,

@@ -1,5 +1,7 @@
 """Everything that reaches into Snakemake's internals."""
 
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,19 @@ class Engine:
     def limit_machine(self) -> None:
         """A cap in the profile would be dropped by any `--resources` on the command line."""
         self._workflow.register_resource("machine", WHOLE_MACHINE)
+
+    def keep_metadata_in(self, folder: Path) -> None:
+        """Without its record of a job's params, Snakemake takes any output for current."""
+        link = Path(".snakemake/metadata")
+        folder.mkdir(parents=True, exist_ok=True)
+        if link.is_symlink():
+            return
+        # Metadata with no such sibling is taken for an old format, and migrated.
+        link.with_name("incomplete").mkdir(parents=True, exist_ok=True)
+        if link.exists():
+            shutil.copytree(link, folder, dirs_exist_ok=True)
+            shutil.rmtree(link)
+        link.symlink_to(os.path.relpath(folder, link.parent))
 
     def models_to_download(self) -> list[str]:
         jobs = self._workflow.dag.needrun_jobs()

@@ -13,7 +13,7 @@ from assay.artifact import write_text
 from assay.config.loading import load_config, origin
 from assay.errors import AssayError, redact
 from assay.report.grid import subjects
-from assay.report.rows import Failures, summary_row
+from assay.report.rows import Failures, load, summary_row
 from assay.report.tables import write_report, write_summary
 from assay.workflow.engine import Engine, FailedJob
 from assay.workflow.job import failure_in
@@ -22,7 +22,8 @@ from assay.workflow.specs import Specs
 
 # An input of the tables that is rewritten after each run with a bad row. Snakemake would
 # otherwise see the table, say that there is nothing to do, and exit with zero.
-_UNSETTLED = Path("results/logs/unsettled")
+_UNSETTLED = Path("results/.unsettled")
+_METADATA = Path("results/.metadata")  # so that a copy of results/ alone is a whole cache
 
 _TABLES = {Path(layout.SUMMARY): write_summary, Path(layout.REPORT): write_report}
 
@@ -37,6 +38,7 @@ class Run:
             check_local(self.config, self._where)
             self.specs = Specs(self.config)
         self._engine.limit_machine()
+        self._engine.keep_metadata_in(_METADATA)
 
     def unsettled(self) -> list[str]:
         return [str(_UNSETTLED)] if _UNSETTLED.exists() else []
@@ -50,19 +52,21 @@ class Run:
         unmade = self._engine.unmade()
         failures = {path: _reason(job) for path, job in unmade.items()}
         problems = [f"error: {_reason(job)}" for job in dict.fromkeys(unmade.values()) if job]
-        try:
-            problems += self._over_limit(failures)
-            for table, write in _TABLES.items():
-                if table in failures:
-                    write(self.config, table, failures)
-        except AssayError as error:  # a damaged record
-            problems.append(f"error: {error}")
+        problems += self._damaged(failures) + self._over_limit(failures)
+        for table, write in _TABLES.items():
+            if table in failures:
+                write(self.config, table, failures)
         if problems or failures:
             tables = [table for table in _TABLES if table.exists()]
             _mark_unsettled(tables)
             kept = [str(table) for table in tables if table in self._engine.outputs()]
             problems += [f"Every row is in {' and '.join(kept)}."] if kept else []
             sys.exit(redact("\n".join(["", *problems])))
+
+    def _damaged(self, failures: Failures) -> list[str]:
+        made = sorted(self._engine.outputs() - failures.keys())
+        records = [load(path, {}) for path in made if path.suffix == ".json" and path.exists()]
+        return [f"error: {record}" for record in records if isinstance(record, str)]
 
     def _over_limit(self, failures: Failures) -> list[str]:
         wanted = self._engine.outputs()
