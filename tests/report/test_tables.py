@@ -75,10 +75,10 @@ def test_no_speedup_across_hardware_or_threads(report, change):
 
 
 def test_a_row_over_its_limit_keeps_its_figures(report):
-    write_parity(FAST, kl=0.75)
+    write_parity(FAST, kl=1.75)
     row = report()
-    assert (row["status"], row["reason"]) == ("over_limit", "kl_mean 0.75 is over its limit of 0.5")
-    assert (row["kl_mean"], row["decode_tokens_per_s"]) == ("0.75", "45")
+    assert (row["status"], row["reason"]) == ("over_limit", "kl_mean 1.75 is over its limit of 1")
+    assert (row["kl_mean"], row["decode_tokens_per_s"]) == ("1.75", "45")
 
 
 def test_a_failed_job_hides_its_old_figures_and_no_others(report):
@@ -90,7 +90,7 @@ def test_a_failed_job_hides_its_old_figures_and_no_others(report):
 def test_a_skipped_point_does_not_hide_a_breach(report):
     write_record(FAST.benchmark(1, 8), {"skipped": "too long"})
     assert report()["status"] == "skipped"
-    write_parity(FAST, kl=0.75)
+    write_parity(FAST, kl=1.75)
     assert report()["status"] == "over_limit"
     assert report()["reason"].endswith("; too long")
 

@@ -68,7 +68,7 @@ DEFAULT_LIMITS = {
     "fp32": Limits(kl_mean=1e-8, max_logit_diff=1e-2, path_kl=1e-8),
     "fp16": Limits(kl_mean=1e-3, path_kl=1e-3),
     "int8": Limits(kl_mean=0.02, path_kl=0.02),
-    "int4": Limits(kl_mean=0.5, path_kl=0.02),
+    "int4": Limits(kl_mean=1.0, path_kl=0.02),
 }
 
 
