@@ -11,13 +11,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from assay.artifact import read_manifest
 from assay.config import Point
 from assay.errors import AssayError, describe
 from assay.measure.machine import peak_memory_mb
 from assay.measure.timing import summarize, time_runs
 from assay.model.architecture import read_architecture
-from assay.runtimes import RUNTIMES, open_session
+from assay.runtimes import open_session, runtime_of
 from assay.session import SessionSettings
 
 
@@ -39,7 +38,7 @@ def measure_in_fresh_process(folder: Path, point: Point, threads: int) -> dict[s
 
 
 def _measure(folder: Path, point: Point, threads: int) -> dict[str, Any]:
-    import_module(RUNTIMES[read_manifest(folder)["settings"]["runtime"]].session_module)
+    import_module(runtime_of(folder).session_module)
     settings = SessionSettings(point.device, threads, point.sequence + point.new_tokens - 1)
     start = time.perf_counter()
     session = open_session(folder, settings)

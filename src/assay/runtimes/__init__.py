@@ -26,7 +26,11 @@ RUNTIMES = {
 }
 
 
+def runtime_of(folder: Path) -> Runtime:
+    """The runtime that a variant's manifest names."""
+    return RUNTIMES[read_manifest(folder)["settings"]["runtime"]]
+
+
 def open_session(folder: Path, settings: SessionSettings) -> Session:
-    """Load the variant in `folder`, on the runtime that its manifest names."""
-    runtime = RUNTIMES[read_manifest(folder)["settings"]["runtime"]]
-    return import_module(runtime.session_module).open_session(folder, settings)
+    """Load the variant in `folder` on its runtime."""
+    return import_module(runtime_of(folder).session_module).open_session(folder, settings)

@@ -7,7 +7,7 @@ from assay.config import Point
 from assay.measure.machine import hardware
 from assay.measure.worker import measure_in_fresh_process
 from assay.model.architecture import read_architecture
-from assay.runtimes import RUNTIMES
+from assay.runtimes import runtime_of
 
 
 def benchmark(variant: Path, point: Point, threads: int, output: Path) -> None:
@@ -20,10 +20,9 @@ def benchmark(variant: Path, point: Point, threads: int, output: Path) -> None:
         )
     else:
         artifact.verify(variant)  # which also has every variant load from the page cache
-        runtime = RUNTIMES[artifact.read_manifest(variant)["settings"]["runtime"]]
         record |= measure_in_fresh_process(variant, point, threads) | {
             "threads": threads,
             "hardware": hardware(),
-            "versions": artifact.versions(runtime.libraries),
+            "versions": artifact.versions(runtime_of(variant).libraries),
         }
     artifact.write_record(output, record)

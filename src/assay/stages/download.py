@@ -14,23 +14,24 @@ from assay.progress import note
 def download(model: Model, output: Path) -> None:
     note(f"fetching {model.source}")
     found, commit = fetch(model)
-    architecture = Checkpoint(found).architecture
+    checkpoint = Checkpoint(found)
     with artifact.create(
         output,
         "source",
         source=model.source,
         revision=commit,
         settings=model.model_dump(),
-        model_type=architecture.model_type,
-        parameters=architecture.parameters,
+        model_type=checkpoint.architecture.model_type,
+        parameters=checkpoint.architecture.parameters,
     ) as (folder, _):
         for path in companions(found):
             shutil.copyfile(path, folder / path.name)
-        link_weights(found, folder)
+        link_weights(checkpoint, folder)
 
 
-def link_weights(source: Path, folder: Path) -> list[str]:
+def link_weights(checkpoint: Checkpoint, folder: Path) -> list[str]:
     """Return the names of the files that hold tensors."""
+    source = checkpoint.folder
     names = weight_files(source)
     for name in names:
         artifact.link(source / name, folder / name)

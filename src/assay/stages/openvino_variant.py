@@ -7,6 +7,7 @@ from assay.artifact import read_manifest
 from assay.config import Variant
 from assay.model.checkpoint import Checkpoint
 from assay.runtimes.openvino.build import write_openvino
+from assay.runtimes.openvino.interface import TYPES
 from assay.stages.variant import draft_variant
 
 _NOTES = """\
@@ -20,7 +21,7 @@ another attention kernel rounds differently, which can change a close choice bet
 def write_openvino_variant(
     variant: Variant, source: Path, weights: Path, tokenizer: Path, output: Path
 ) -> None:
-    notes = _NOTES.format(hint=variant.resolved_activations.replace("fp", "f"))
+    notes = _NOTES.format(hint=TYPES[variant.resolved_activations])
     with draft_variant(variant, source, weights, ("openvino",), notes, output) as draft:
         for name in read_manifest(tokenizer)["files"]:
             shutil.copyfile(tokenizer / name, draft.folder / name)

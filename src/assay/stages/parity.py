@@ -7,7 +7,7 @@ import numpy as np
 from assay import artifact
 from assay.measure.machine import hardware
 from assay.measure.parity import measure_parity
-from assay.runtimes import RUNTIMES, open_session
+from assay.runtimes import open_session, runtime_of
 from assay.session import SessionSettings
 from assay.stages.tokens import LOGITS, read_tokens
 
@@ -18,7 +18,6 @@ def check_parity(variant: Path, reference: Path, device: str, threads: int, outp
     tokens = read_tokens(reference)
     session = open_session(variant, SessionSettings(device, threads, tokens.shape[1]))
     measured = measure_parity(session, tokens, np.load(reference / LOGITS, mmap_mode="r"))
-    runtime = RUNTIMES[artifact.read_manifest(variant)["settings"]["runtime"]]
     record = {
         "kind": "parity",
         **artifact.origin(variant),
@@ -28,6 +27,6 @@ def check_parity(variant: Path, reference: Path, device: str, threads: int, outp
         "kernels": session.kernels(),
         "threads": threads,
         "hardware": hardware(),
-        "versions": artifact.versions(runtime.libraries),
+        "versions": artifact.versions(runtime_of(variant).libraries),
     }
     artifact.write_record(output, record)

@@ -13,6 +13,5 @@ with a tool that follows links, such as `cp -RL`."""
 
 
 def write_pytorch_variant(variant: Variant, source: Path, output: Path) -> None:
-    Checkpoint(source)  # explains a link to weights that are gone
     with draft_variant(variant, source, source, (), _NOTES, output) as draft:
-        draft.model_files = link_weights(source, draft.folder)
+        draft.model_files = link_weights(Checkpoint(source), draft.folder)

@@ -13,17 +13,17 @@ _IRRELEVANT = re.compile(r"assay(\.(config(\.(?!text).*)?|errors|progress))?")
 
 
 @cache
-def fingerprint(*modules: str, package: Path = Path(assay.__file__).parent) -> str:
-    """Covers `modules` and everything of this package that they import, however indirectly."""
+def fingerprint(root: str, package: Path = Path(assay.__file__).parent) -> str:
+    """Covers the module `root` and everything of this package that it imports, even indirectly."""
     sources: dict[str, str] = {}
-    pending = list(modules)
+    pending = [root]
     while pending:
         module = pending.pop()
         if module in sources or _IRRELEVANT.fullmatch(module):
             continue
         path = package.joinpath(*module.split(".")[1:])
         path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
-        if module not in modules and not path.exists():
+        if module != root and not path.exists():
             continue  # a name from a module, not a module
         sources[module] = path.read_text(encoding="utf-8")
         for parent, names in _IMPORT.findall(sources[module]):

@@ -58,13 +58,15 @@ def check_hub(config: Config, names: Iterable[str], where: str) -> None:
 def _check_texts(config: Config, where: str) -> None:
     named = {"calibration": config.calibration.text, "parity": config.parity.text}
     paths = {section: user_path(text) for section, text in named.items() if text is not None}
+    texts = {}
     for section, path in paths.items():
         with _at(where, f"{section}.text"):
             if path.suffix.lower() in (".jsonl", ".json", ".csv", ".parquet"):
                 raise AssayError(f"{path} is not plain text. Save its text as a .txt file.")
-            if not read_text(path).strip():
+            texts[section] = read_text(path)
+            if not texts[section].strip():
                 raise AssayError(f"{path} is empty. Add text, or leave text out.")
-    if len(paths) == 2 and read_text(paths["calibration"]) == read_text(paths["parity"]):
+    if len(texts) == 2 and texts["calibration"] == texts["parity"]:
         raise AssayError(
             f"{where}: parity.text: it is the calibration text, which would flatter GPTQ. "
             "Use different texts."

@@ -49,37 +49,36 @@ class Run:
 
     def finish(self) -> None:
         """Write the tables that failed jobs held back, list what went wrong, and exit if any."""
-        unmade = self._engine.unmade()
+        wanted, unmade = self._engine.outputs(), self._engine.unmade()
         failures = {path: _reason(job) for path, job in unmade.items()}
         problems = [f"error: {_reason(job)}" for job in dict.fromkeys(unmade.values()) if job]
-        problems += self._damaged(failures) + self._over_limit(failures)
+        problems += _damaged(wanted - failures.keys()) + self._over_limit(wanted, failures)
         for table, write in _TABLES.items():
             if table in failures:
                 write(self.config, table, failures)
         if problems or failures:
             tables = [table for table in _TABLES if table.exists()]
             _mark_unsettled(tables)
-            kept = [str(table) for table in tables if table in self._engine.outputs()]
+            kept = [str(table) for table in tables if table in wanted]
             problems += [f"Every row is in {' and '.join(kept)}."] if kept else []
             sys.exit(redact("\n".join(["", *problems])))
 
-    def _damaged(self, failures: Failures) -> list[str]:
-        made = sorted(self._engine.outputs() - failures.keys())
-        records = [load(path, {}) for path in made if path.suffix == ".json" and path.exists()]
-        return [f"error: {record}" for record in records if isinstance(record, str)]
-
-    def _over_limit(self, failures: Failures) -> list[str]:
-        wanted = self._engine.outputs()
+    def _over_limit(self, wanted: set[Path], failures: Failures) -> list[str]:
         rows = [
             summary_row(self.config, subject, failures)
             for subject in subjects(self.config)
-            if subject.parity in wanted and subject.manifest.exists()
+            if subject.parity in wanted
         ]
         return [
             f"over_limit: {row['variant']} of {row['model']} on {row['device']}: {row['reason']}"
             for row in rows
             if row["status"] == "over_limit"
         ]
+
+
+def _damaged(made: set[Path]) -> list[str]:
+    records = [load(path, {}) for path in sorted(made) if path.suffix == ".json" and path.exists()]
+    return [f"error: {record}" for record in records if isinstance(record, str)]
 
 
 def _reason(job: FailedJob | None) -> str:

@@ -64,6 +64,9 @@ class _Binder(Builder):
     def product(self, x: ir.Value, names: list[str]) -> ir.Value:
         """`x` times the named matrices, stacked."""
         name = names[0] if len(names) == 1 else f"{names[0]}.packed"
+        if name == self._embedding and not self._checkpoint.is_quantized(name):
+            rows = self.graph.initializers[name]  # tied: `lookup` has stored the table
+            return self.op("MatMul", x, self._widen(self.op("Transpose", rows)))
         weight = self._checkpoint.matrix(names)
         if isinstance(weight, QuantizedWeight):
             return self.op(
@@ -77,11 +80,7 @@ class _Binder(Builder):
                 block_size=weight.group_size,
                 accuracy_level=_INT8_ACTIVATIONS,
             )
-        if name == self._embedding:  # tied: the table is stored as rows, and once
-            transposed = self.op("Transpose", self.graph.initializers[name])
-        else:
-            transposed = self._floats(f"{name}.transposed", weight.T)
-        return self.op("MatMul", x, self._widen(transposed))
+        return self.op("MatMul", x, self._widen(self._floats(f"{name}.transposed", weight.T)))
 
     def store(self, name: str, array: NDArray[Any]) -> ir.Value:
         """An initializer in the data file. A name that is stored already is not stored again."""

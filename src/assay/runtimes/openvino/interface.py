@@ -5,6 +5,8 @@ DATA = "openvino_model.bin"
 TOKENIZER = "openvino_tokenizer.xml"
 DETOKENIZER = "openvino_detokenizer.xml"
 
+TYPES = {"fp32": "f32", "fp16": "f16"}  # our names for activations, and OpenVINO's
+
 
 def runtime_options(precision: str, group_size: int | None) -> dict[str, str]:
     """Settings that change the numbers. They are stored in the model, for every loader.

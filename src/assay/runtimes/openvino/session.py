@@ -13,7 +13,6 @@ from assay.runtimes.openvino.kernels import count_kernels
 from assay.runtimes.padding import Integers, LeftPaddedSession
 from assay.session import Logits, Session, SessionSettings
 
-_TYPES = {"fp32": "f32", "fp16": "f16"}
 _FIRST_KEPT = "first_kept"
 
 
@@ -25,7 +24,7 @@ class OpenVinoSession(LeftPaddedSession):
         core = ov.Core()
         model = core.read_model(folder / interface.MODEL)
         _slice_before_head(model)
-        wanted = _TYPES[self._activations]
+        wanted = interface.TYPES[self._activations]
         properties = interface.runtime_options(variant["precision"], variant.get("group_size")) | {
             "INFERENCE_PRECISION_HINT": wanted,  # else bf16, on CPUs that have it
             "INFERENCE_NUM_THREADS": str(settings.threads),
