@@ -6,7 +6,7 @@ from assay.workflow.cores import WHOLE_MACHINE, share, usable_cores
 from assay.workflow.inputs import manifest, one_of
 from assay.workflow.run import Run
 
-this_run = Run(workflow)
+this_run = Run(workflow, str(workflow.current_basedir))
 settings, specs = this_run.config, this_run.specs
 
 
@@ -21,7 +21,7 @@ wildcard_constraints:
     recipe=one_of(specs.recipes),
     purpose="calibration|parity",
     device="cpu",
-    settings=layout.DEFAULT_SETTINGS,
+    settings=r"[a-z][a-z0-9_+-]*",
     batch=r"[1-9][0-9]*",
     sequence=r"[1-9][0-9]*",
 

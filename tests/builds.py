@@ -3,8 +3,8 @@
 import numpy as np
 
 from assay.artifact import read_record
-from assay.config import Model, Variant
-from assay.config.schema import DEFAULT_LIMITS
+from assay.config import Model, Settings, Variant
+from assay.config.limits import DEFAULT_LIMITS
 from assay.measure.parity import measure_parity
 from assay.report.limits import breaches
 from assay.runtimes import open_session
@@ -25,8 +25,8 @@ from assay.workflow.specs import SAMPLER
 BUILT = ["onnxruntime", "openvino"]
 
 
-def load(folder, capacity=64):
-    return open_session(folder, SessionSettings("cpu", 1, capacity))
+def load(folder, capacity=64, **chosen):
+    return open_session(folder, SessionSettings("cpu", 1, capacity, Settings(**chosen)))
 
 
 class Builds:
@@ -60,7 +60,7 @@ class Builds:
         if recipe is None:
             return self.source
         calibration = self.texts("calibration") if recipe.method == "gptq" else None
-        return self._once(recipe.name, quantize, self.source, recipe, calibration)
+        return self._once(recipe.name, quantize, self.source, recipe, calibration, 2)
 
     def variant(self, runtime, precision, weights=None, **keys):
         """`weights` stands in for the recipe's own."""
@@ -77,8 +77,8 @@ class Builds:
         return self._once(name, stage, variant, self.source, weights, extra)
 
     def parity(self, folder):
-        path = self._once(f"{folder.name}.json", check_parity, folder, self.reference(), "cpu", 1)
-        return read_record(path)
+        arguments = folder, self.reference(), "cpu", 1, Settings()
+        return read_record(self._once(f"{folder.name}.json", check_parity, *arguments))
 
     def breaches(self, session, precision):
         """What the default limits say about a session."""

@@ -1,12 +1,15 @@
 """The one way to run a variant. Parity, timing and generation are written against it."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from assay.config import Settings
 from assay.errors import AssayError
 
 Rows = Sequence[Sequence[int]]
@@ -18,6 +21,9 @@ class SessionSettings:
     device: str
     threads: int
     capacity: int  # the most tokens that a row may hold
+    chosen: Settings = field(default_factory=Settings)  # its `threads` is resolved above
+    scratch: Path | None = None  # for a compiled model's cache, or a profile
+    profile: bool = False
 
 
 class Session(ABC):
@@ -26,6 +32,8 @@ class Session(ABC):
     def __init__(self, settings: SessionSettings) -> None:
         self.capacity = settings.capacity
         self.lengths: list[int] = []  # tokens cached per row; empty after a reset
+        self.load_times: dict[str, float] = {}  # `read_ms` and `compile_ms`, if they are apart
+        self.native_calls, self.native_s = 0, 0.0  # into a runtime that runs a whole graph
 
     def feed(self, rows: Rows) -> Logits:
         """Append `rows` to the cache and return each row's last logits, `[batch, vocabulary]`.
@@ -38,6 +46,9 @@ class Session(ABC):
         """Append `rows` to the cache and return `[len(row), vocabulary]` logits for each."""
         logits = self._feed(rows, all_positions=True)
         return [self._unpad(padded, len(row)) for padded, row in zip(logits, rows, strict=True)]
+
+    def prepare(self, batch: int) -> None:  # noqa: B027  (most sessions have nothing to do)
+        """Do now what the first steps at this batch size would otherwise have to do once."""
 
     def reset(self) -> None:
         """Empty the cache. The next call may have another batch size."""
@@ -65,6 +76,11 @@ class Session(ABC):
     @abstractmethod
     def _unpad(self, logits: Logits, length: int) -> Logits:
         """The positions of one padded row that belong to its `length` tokens."""
+
+    def _count_call(self, start: float) -> None:
+        """After a call into the runtime that began at `start`, by `time.perf_counter`."""
+        self.native_s += time.perf_counter() - start
+        self.native_calls += 1
 
     def _feed(self, rows: Rows, all_positions: bool) -> Logits:
         past = self.lengths or [0] * len(rows)

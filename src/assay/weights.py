@@ -1,8 +1,9 @@
 """The one form of a quantized matrix: every quantizer writes it and every runtime packs it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,9 +27,19 @@ def unpack(packed: Bytes, bits: int) -> Bytes:
     return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
 
 
+def in_groups(rows: NDArray[Any], size: int) -> NDArray[Any]:
+    """`[rows, groups, size]`. A short last group is filled with zeros."""
+    if missing := -rows.shape[1] % size:
+        rows = np.pad(rows, [(0, 0), (0, missing)])
+    return rows.reshape(len(rows), -1, size)
+
+
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """`weight[o, i] = (integer[o, i] - zero_point[o, g]) * scale[o, g]`, `g = i // group_size`."""
+    """`weight[o, i] = (integer[o, i] - zero_point[o, g]) * scale[o, g]`, `g = i // group_size`.
+
+    The group size is a power of two. If it does not divide the inputs, the last group is shorter.
+    """
 
     packed: Bytes  # [outputs, inputs * bits / 8]
     scales: NDArray[np.float16]  # [outputs, groups]; may be negative
@@ -41,13 +52,28 @@ class QuantizedWeight:
 
     @property
     def group_size(self) -> int:
-        return self.shape[1] // self.scales.shape[1]
+        """Only one power of two gives this many groups, unless one group holds every input."""
+        return 1 << ((self.shape[1] - 1) // self.scales.shape[1]).bit_length()
+
+    @property
+    def blocks(self) -> Bytes:
+        """`[outputs, groups, bytes]`, with zeros after the last input."""
+        return in_groups(self.packed, self.group_size * self.bits // 8)
+
+    def with_dividing_groups(self) -> Self:
+        """The same weights in smaller groups that divide the inputs, with repeated scales."""
+        size = math.gcd(self.group_size, self.shape[1])
+        if size == self.group_size:
+            return self
+        owners = np.arange(0, self.shape[1], size) // self.group_size
+        zero_points = None if self.zero_points is None else self.zero_points.take(owners, axis=1)
+        return type(self)(self.packed, self.scales.take(owners, axis=1), zero_points, self.bits)
 
     def dequantize(self) -> Floats:
-        groups = unpack(self.packed, self.bits).reshape(*self.scales.shape, -1).astype(np.float32)
+        groups = unpack(self.blocks, self.bits).astype(np.float32)
         groups -= 2 ** (self.bits - 1) if self.zero_points is None else self.zero_points[..., None]
         groups *= self.scales[..., None]
-        return groups.reshape(self.shape)
+        return np.ascontiguousarray(groups.reshape(len(groups), -1)[:, : self.shape[1]])
 
     def rows(self, start: int, stop: int) -> Self:
         zero_points = None if self.zero_points is None else self.zero_points[start:stop]

@@ -42,7 +42,10 @@ def int4(keys):
         (int4("symmetric: maybe"), "variants.v.symmetric: got 'maybe'. Write true or false."),
         (variant("runtime: onnx, precision: fp32"), "variants.v.runtime: 'onnx' is not supported."),
         (variant("runtime: openvino"), "variants.v.precision: this key is required. Add it."),
-        (variant("runtime: pytorch, precision: int8"), "precision: pytorch runs in fp32 only"),
+        (
+            variant("runtime: pytorch, precision: int8"),
+            "precision: pytorch runs in fp32, bf16 or fp16",
+        ),
         (variant("runtime: openvino, precision: fp16, method: gptq"), "Leave method out."),
         (SOUND + "benchmark: {batch: [0]}", "benchmark.batch: '0' is too small. Use 1 or more."),
         (SOUND + "benchmark: {batch: []}", "benchmark.batch: the list is empty."),

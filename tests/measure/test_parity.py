@@ -30,7 +30,8 @@ class TestDefaultLimits:
         assert found[0].startswith("kl_mean")
 
     def test_fail_a_mask_that_shows_padding(self, model, runtime, precision):
-        found = model.breaches(load(damage.ignored_padding(model, runtime, precision)), precision)
+        session = load(damage.ignored_padding(model, runtime, precision), paged_attention=False)
+        found = model.breaches(session, precision)
         assert found[-1].startswith("path_kl")
 
 
@@ -43,7 +44,8 @@ def test_limits_fail_a_zero_point_off_by_one(model, runtime, precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_limits_fail_a_mask_that_shows_the_next_token(model, precision):
-    found = model.breaches(load(damage.seen_future(model, precision)), precision)
+    session = load(damage.seen_future(model, precision), paged_attention=False)
+    found = model.breaches(session, precision)
     assert found[-1].startswith("path_kl")
 
 
@@ -57,6 +59,19 @@ def test_limits_fail_a_cache_that_loses_a_token(builds):
         return logits
 
     session.feed = forgetful
+    assert builds.breaches(session, "int4")[-1].startswith("path_kl")
+
+
+def test_limits_fail_rows_that_share_their_pages(builds):
+    """Paged attention has no mask. Its page table is what keeps rows apart."""
+    session = load(builds.variant("openvino", "int4"))
+    allocate = session._allocate
+
+    def overlapping(batch):
+        allocate(batch)
+        session._pages["block_indices"] %= 2
+
+    session._allocate = overlapping
     assert builds.breaches(session, "int4")[-1].startswith("path_kl")
 
 

@@ -5,15 +5,20 @@ import numpy as np
 import pytest
 
 from assay.artifact import read_record
-from assay.config import Point
+from assay.config import Point, Settings
 from assay.errors import AssayError
 from assay.measure import timing
-from assay.measure.timing import Run, summarize, time_runs
-from assay.measure.worker import measure_in_fresh_process
+from assay.measure.timing import Run, summarize, time_runs, time_trial
+from assay.measure.trial import Trial
+from assay.measure.worker import in_fresh_process
 from assay.session import Session, SessionSettings
 from assay.stages.benchmark import benchmark
 
 POINT = Point(device="cpu", batch=3, sequence=7, new_tokens=5, warmup=2, runs=4)
+
+
+def trial(folder, point=POINT, **chosen):
+    return Trial(variant=folder, point=point, cores=1, settings=Settings(**chosen))
 
 
 class Clocked(Session):
@@ -25,6 +30,7 @@ class Clocked(Session):
 
     def _run(self, rows, past, all_positions):
         self.now += len(rows[0])
+        self.native_s += 0.75 * len(rows[0])
         self.calls.append((len(rows), len(rows[0]), past[0], all_positions))
         return np.zeros((len(rows), 1, 9), np.float32)
 
@@ -38,8 +44,9 @@ class Clocked(Session):
 def test_the_clock_covers_the_prompt_then_the_tokens_after_the_first(monkeypatch):
     session = Clocked()
     monkeypatch.setattr(timing.time, "perf_counter", lambda: session.now)
-    runs = time_runs(session, POINT, vocabulary=9)
+    runs = time_runs(session, POINT, [[0] * 7] * 3)
     assert [(run.first_token_s, run.decode_s) for run in runs] == [(7, 4)] * 4
+    assert summarize(runs, POINT)["python_percent"] == 25
     assert session.calls == [(3, 7, 0, False), *((3, 1, n, False) for n in range(7, 11))] * 6
 
 
@@ -61,7 +68,7 @@ def test_summary_figures():
 
 def test_a_point_keeps_its_samples_and_none_of_its_callers_memory(builds, tmp_path):
     ballast = np.ones(600_000_000, np.uint8)
-    benchmark(builds.variant("onnxruntime", "int4"), POINT, 1, tmp_path / "point.json")
+    benchmark(trial(builds.variant("onnxruntime", "int4")), tmp_path / "point.json")
     record = read_record(tmp_path / "point.json")
     assert len(record["samples"]) == POINT.runs
     assert 0 < record["figures"]["peak_memory_mb"] < ballast.nbytes / 1e6
@@ -70,13 +77,27 @@ def test_a_point_keeps_its_samples_and_none_of_its_callers_memory(builds, tmp_pa
 @pytest.mark.parametrize(("sequence", "skipped"), [(123, False), (124, True)])
 def test_a_point_past_the_context_is_skipped(builds, tmp_path, sequence, skipped):
     point = POINT.model_copy(update={"sequence": sequence})
-    benchmark(builds.variant("onnxruntime", "int4"), point, 1, tmp_path / "point.json")
+    benchmark(trial(builds.variant("onnxruntime", "int4"), point), tmp_path / "point.json")
     assert ("context of 128" in read_record(tmp_path / "point.json").get("skipped", "")) == skipped
+
+
+def test_more_threads_than_cpus_are_skipped(builds, tmp_path):
+    benchmark(trial(builds.variant("openvino", "int4"), threads=9999), tmp_path / "point.json")
+    assert "9999 threads exceed" in read_record(tmp_path / "point.json")["skipped"]
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_openvino_loads_from_its_cache_only_when_asked(builds, tmp_path, cached):
+    benchmark(trial(builds.variant("openvino", "int4"), model_cache=cached), tmp_path / "p.json")
+    record = read_record(tmp_path / "p.json")
+    figures = record["figures"]
+    assert record["runtime_settings"]["model_cache"] == str(cached).lower()
+    assert 0 < figures["read_ms"] < figures["read_ms"] + figures["compile_ms"] < figures["load_ms"]
 
 
 def test_the_workers_error_reaches_its_caller(tmp_path):
     with pytest.raises(AssayError, match=r"manifest\.json is missing"):
-        measure_in_fresh_process(tmp_path, POINT, 1)
+        in_fresh_process(time_trial, trial(tmp_path), tmp_path)
 
 
 def test_a_killed_worker_is_named(tmp_path, monkeypatch):
@@ -85,12 +106,17 @@ def test_a_killed_worker_is_named(tmp_path, monkeypatch):
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
     with pytest.raises(AssayError, match="killed by SIGKILL"):
-        measure_in_fresh_process(tmp_path, POINT, 1)
+        in_fresh_process(time_trial, trial(tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
 def test_timing_an_artifact_imports_no_torch(builds, tmp_path, runtime):
-    arguments = [builds.variant(runtime, "int4"), POINT.model_dump_json(), "1", tmp_path / "answer"]
+    arguments = [
+        timing.__name__,
+        "time_trial",
+        trial(builds.variant(runtime, "int4")).model_dump_json(),
+        tmp_path,
+    ]
     command = [sys.executable, "-X", "importtime", "-m", "assay.measure.worker", *arguments]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.split("|")[-1].strip() for line in lines}

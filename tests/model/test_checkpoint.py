@@ -143,5 +143,4 @@ def test_group_sizes(builds_of):
     tied, narrow = (read_architecture(builds_of(name).source) for name in ("tied", "ungrouped"))
     assert [choose_group_size(tied, bits, None) for bits in (4, 8)] == [32, 64]
     assert choose_group_size(narrow, 4, None) == 16
-    with pytest.raises(AssayError, match=r"192 inputs of .*down_proj\. Use 16 or 32 or 64, or"):
-        choose_group_size(tied, 4, 128)
+    assert choose_group_size(tied, 4, 128) == 128

@@ -11,8 +11,8 @@ from assay.config import Variant
 from assay.errors import AssayError
 from assay.model.checkpoint import Checkpoint
 from assay.runtimes.onnx.graph import nodes, save
-from assay.runtimes.openvino import interface as openvino_interface
 
+import foreign
 from builds import BUILT, Builds, load
 from tiny import MODELS, oracle, shared, write_model
 
@@ -34,9 +34,23 @@ def expected(model):
     return oracle(model.source, ROWS)
 
 
-@pytest.fixture(params=RUNTIMES)
-def session(request, model):
-    return load(model.variant(request.param, "fp32"))
+SESSIONS = {
+    **{runtime: (runtime, {}) for runtime in RUNTIMES},
+    "onnxruntime-chunked": ("onnxruntime", {"prompt_chunk": 4}),
+    "openvino-dynamic": ("openvino", {"static_step": False}),
+    "openvino-stateful": ("openvino", {"paged_attention": False}),
+    "pytorch-static-cache": ("pytorch", {"compile": True}),
+}
+
+
+@pytest.fixture(params=[*SESSIONS, *foreign.MAKERS])
+def session(request, model, monkeypatch):
+    if request.param in foreign.MAKERS:
+        return load(foreign.adopted(model, request.param))
+    # Compiling takes many seconds for each shape, and has a test of its own.
+    monkeypatch.setattr("torch.compile", lambda function, **_: function)
+    runtime, chosen = SESSIONS[request.param]
+    return load(model.variant(runtime, "fp32"), **chosen)
 
 
 def test_prompt(session, expected):
@@ -71,6 +85,26 @@ def test_truncate(session, expected):
     close(session.feed([[ROWS[0][10]], [ROWS[1][4]]]), [expected[0][10], expected[1][4]])
 
 
+def test_steps_after_a_truncation_and_after_a_reset(session, expected):
+    """A session may keep a token step's inputs bound, and must notice that they are stale."""
+    session.feed([ROWS[1][:8]])
+    for token in ROWS[1][8:12]:
+        session.feed([[token]])
+    session.truncate(9)
+    for at in (9, 10):
+        close(session.feed([[ROWS[1][at]]])[0], expected[1][at])
+    session.reset()
+    session.feed([ROWS[0][:11]])
+    for at in (11, 12):
+        close(session.feed([[ROWS[0][at]]])[0], expected[0][at])
+
+
+def test_padding_takes_none_of_the_capacity(session, expected):
+    session.feed([ROWS[0][:60], ROWS[1][:1]])
+    close(session.feed([ROWS[0][60:61], ROWS[1][1:63]]), [expected[0][60], expected[1][62]])
+    close(session.feed([ROWS[0][61:62], ROWS[1][63:]]), [expected[0][61], expected[1][63]])
+
+
 def test_reset_allows_another_batch(session, expected):
     session.feed([row[:9] for row in ROWS])
     with pytest.raises(ValueError, match="reset first"):
@@ -86,14 +120,15 @@ def test_reset_allows_another_batch(session, expected):
         {"precision": "int4"},
         {"precision": "int4", "symmetric": True},
         {"precision": "int4", "method": "gptq", "group_size": 16},
+        {"precision": "int4", "group_size": 128},  # which leaves a short last group
+        {"precision": "int4", "method": "gptq", "group_size": 256},
+        {"precision": "int8", "group_size": 256},
         {"precision": "int8"},
         {"precision": "int8", "symmetric": True, "method": "gptq"},
     ],
     ids=lambda keys: "-".join(map(str, keys.values())),
 )
-def test_a_runtime_computes_with_exactly_the_quantized_weights(
-    model, runtime, keys, tmp_path, monkeypatch
-):
+def test_a_runtime_computes_with_exactly_the_quantized_weights(model, runtime, keys, tmp_path):
     checkpoint = Checkpoint(model.weights(Variant(runtime=runtime, **keys).recipe))
     floats = {name: checkpoint.floats(name) for name in checkpoint.architecture.shapes}
     save_file(floats, tmp_path / "model.safetensors")
@@ -114,10 +149,8 @@ def test_a_runtime_computes_with_exactly_the_quantized_weights(
         for node in nodes(graph.graph, "MatMulNBits"):
             del node.attributes["accuracy_level"]
         save(graph, folder / "model.onnx")
-    else:
-        unrounded = openvino_interface.runtime_options("fp32", None)
-        monkeypatch.setattr(openvino_interface, "runtime_options", lambda *_: unrounded)
-    close(load(folder).feed_all(ROWS[:1])[0], dequantized)
+    unrounded = {"activation_group_size": 0, "cache_precision": "fp32"}
+    close(load(folder, **unrounded).feed_all(ROWS[:1])[0], dequantized)
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)

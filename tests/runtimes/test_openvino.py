@@ -13,11 +13,12 @@ from tiny import MODELS
 @pytest.mark.parametrize(
     ("precision", "read_as"), [("fp32", "f32"), ("fp16", "f16"), ("int8", "u8"), ("int4", "u4")]
 )
-def test_the_compiled_model_runs_fused_kernels(builds_of, name, precision, read_as):
-    kernels = load(builds_of(name).variant("openvino", precision)).kernels()
+@pytest.mark.parametrize("paged", [True, False])
+def test_the_compiled_model_runs_fused_kernels(builds_of, name, precision, read_as, paged):
+    kernels = load(builds_of(name).variant("openvino", precision), paged_attention=paged).kernels()
     matmuls = {kind: n for kind, n in kernels.items() if kind.startswith(("Fully", "MatMul"))}
-    assert matmuls == {f"FullyConnected[{read_as}]": 9}
-    assert kernels["ScaledDotProductAttention[cache]"] == 2
+    assert matmuls == {f"FullyConnected[{read_as}]": 11}
+    assert kernels["PagedAttention" if paged else "ScaledDotProductAttention[cache]"] == 2
     assert (kernels["RoPE"], kernels["RMS"]) == (4, 5)
 
 
@@ -29,7 +30,7 @@ def test_the_kernel_counts_show_a_missed_fusion(builds, tmp_path):
     attention.input(1).replace_source_output(clamped.output(0))
     folder = shutil.copytree(sound, tmp_path / "unfused")
     ov.save_model(model, folder / "openvino_model.xml", compress_to_fp16=False)
-    assert load(folder).kernels()["ScaledDotProductAttention[cache]"] == 1
+    assert load(folder, paged_attention=False).kernels()["ScaledDotProductAttention[cache]"] == 1
 
 
 @pytest.mark.parametrize(
@@ -37,12 +38,15 @@ def test_the_kernel_counts_show_a_missed_fusion(builds, tmp_path):
     [("fp32", "fp32", "fp32", "0"), ("fp16", "fp32", "fp16", "0"), ("int4", "int8", "fp16", "32")],
 )
 def test_no_precision_is_left_to_the_plugin(builds, precision, compute, cache, group):
-    assert load(builds.variant("openvino", precision)).describe() == {
-        "compute": compute,
-        "inference_precision": "fp32",
-        "cache_precision": cache,
-        "activation_group_size": group,
-    }
+    described = load(builds.variant("openvino", precision)).describe()
+    keys = ("compute", "inference_precision", "cache_precision", "activation_group_size")
+    assert [described[key] for key in keys] == [compute, "fp32", cache, group]
+
+
+@pytest.mark.parametrize(("name", "group"), [("tied", "64"), ("ungrouped", "16")])
+def test_activations_are_rounded_in_groups_that_divide_every_layer(builds_of, name, group):
+    folder = builds_of(name).variant("openvino", "int4", group_size=128)
+    assert load(folder).describe()["activation_group_size"] == group
 
 
 def test_fp16_activations_are_used_or_refused(builds):

@@ -30,8 +30,8 @@ def prompts(folder):
     return load_tokenizer(folder)(PROMPTS)["input_ids"]
 
 
-def ours(folder):
-    session, answers = load(folder), []
+def ours(folder, **chosen):
+    session, answers = load(folder, **chosen), []
     for prompt in prompts(folder):
         session.reset()
         answers.append([step[0] for step in islice(generate(session, [prompt]), NEW_TOKENS)])
@@ -77,10 +77,11 @@ def ov_genai(folder, backend="SDPA"):
 LOADERS = {"onnxruntime": onnx_genai, "openvino": ov_genai}
 
 
+@pytest.mark.parametrize("group_size", [None, 128])
 @pytest.mark.parametrize("runtime", LOADERS)
-def test_same_greedy_tokens(model, runtime):
-    folder = model.variant(runtime, "int4")
-    expected = ours(folder)
+def test_same_greedy_tokens(model, runtime, group_size):
+    folder = model.variant(runtime, "int4", group_size=group_size)
+    expected = ours(folder, paged_attention=False)
     assert sum(map(len, expected)) > NEW_TOKENS
     assert LOADERS[runtime](folder) == expected
 
@@ -100,16 +101,17 @@ def test_genais_tokenizer_adds_the_start_token_as_the_docs_say(builds, tmp_path)
     assert prompts(folder)[0][0] == 256
 
 
-def test_paged_attention_gives_the_same_tokens_in_fp32(model):
-    folder = model.variant("openvino", "fp32")
-    assert ov_genai(folder, "PA") == ours(folder)
+@pytest.mark.parametrize("precision", ["fp32", "int4"])
+def test_paged_attention_gives_the_same_tokens(model, precision):
+    folder = model.variant("openvino", precision)
+    assert ov_genai(folder, "PA") == ours(folder, static_step=False)
 
 
-def test_paged_attention_differs_in_int4_only_at_near_ties(model):
-    """Its sums round differently, and int8 activations turn that into about 0.1 of a logit."""
+def test_the_static_step_differs_in_int4_only_at_near_ties(model):
+    """Its fused kernels round differently, and int8 activations turn that into about 0.1 of a logit."""
     folder = model.variant("openvino", "int4")
-    session = load(folder)
-    for prompt, answer in zip(prompts(folder), ov_genai(folder, "PA"), strict=True):
+    session = load(folder, static_step=False)
+    for prompt, answer in zip(prompts(folder), ours(folder, static_step=True), strict=True):
         session.reset()
         logits = session.feed_all([prompt + answer])[0][len(prompt) - 1 : -1]
         assert (logits.max(axis=1) - logits[range(len(answer)), answer] < 0.5).all()

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from assay.artifact import read_manifest, verify
-from assay.config import Recipe
+from assay.config import Recipe, Settings
 from assay.errors import AssayError
 from assay.stages.parity import check_parity
 
@@ -57,7 +57,7 @@ def test_parity_refuses_a_changed_file(builds, tmp_path):
     with (folder / "model.onnx.data").open("r+b") as file:
         file.write(b"damage")
     with pytest.raises(AssayError, match=r"model\.onnx\.data is missing or has changed"):
-        check_parity(folder, builds.reference(), "cpu", 1, tmp_path / "parity.json")
+        check_parity(folder, builds.reference(), "cpu", 1, Settings(), tmp_path / "parity.json")
 
 
 @pytest.mark.parametrize("runtime", BUILT)

@@ -93,8 +93,13 @@ def test_a_model_that_fails_at_once_stops_no_other(project, tmp_path):
         ("benchmark", {"btch": 1}, "benchmark.btch: unknown key. Did you mean batch?"),
         (
             "variants",
-            {"c": {"runtime": "openvino", "precision": "int4", "group_size": 128}},
-            "variants.c.group_size: 128 does not divide the 192 inputs of",
+            {"c": {"runtime": "openvino", "precision": "int4", "settings": {"options": {"x": 1}}}},
+            "variants.c.settings.options.x: OpenVINO's CPU plugin has no such property.",
+        ),
+        (
+            "variants",
+            {"c": {"runtime": "onnxruntime", "precision": "fp32", "exporter": "optimum"}},
+            "variants.c.exporter: optimum runs in an environment of its own. Add --sdm conda",
         ),
     ],
 )

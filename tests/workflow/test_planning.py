@@ -16,7 +16,11 @@ from assay.workflow.job import failure_in
 from assay.workflow.preflight import check_hub, check_local
 from assay.workflow.specs import Specs
 
-from tiny import write_model
+from tiny import ROOT, write_model
+
+
+def specs(config):
+    return Specs(config, ROOT / "envs")
 
 
 @pytest.fixture
@@ -47,6 +51,12 @@ def config(builds, tmp_path, monkeypatch):
         ({"calibration": {}}, "calibration.length: 256 tokens exceed"),
         ({"parity": {"text": "absent.txt"}}, "parity.text: absent.txt cannot be read"),
         ({"parity": {"text": "blank.txt"}}, "parity.text: blank.txt is empty"),
+        ({"benchmark": {"prompt": "englsh"}}, "nor a built-in prompt. Did you mean english?"),
+        ({"benchmark": {"prompt": "blank.txt"}}, "benchmark.prompt: blank.txt is empty"),
+        (
+            {"variants": {"v": {"runtime": "openvino", "precision": "fp32", "path": "model"}}},
+            "variants.v.path: model holds no .xml model",
+        ),
         ({"calibration": {"text": "a.JSONL"}}, "calibration.text: a.JSONL is not plain text"),
         (
             {"parity": {"text": "a.txt"}, "calibration": {"text": "same.txt"}},
@@ -65,6 +75,22 @@ def test_a_folder_with_no_tokenizer(config):
     Path("model/tokenizer.json").unlink()
     with pytest.raises(AssayError, match=r"models\.m: the model has no tokenizer"):
         check_local(config(), "c.yaml")
+
+
+def test_a_ready_made_model_may_not_lie_where_the_workflow_writes(config):
+    (folder := Path("results/m/variants/v")).mkdir(parents=True)
+    (folder / "model.onnx").touch()
+    variant = {"runtime": "onnxruntime", "precision": "fp32", "path": str(folder)}
+    with pytest.raises(AssayError, match="the workflow rewrites what is in results/m"):
+        check_local(config(variants={"v": variant}), "c.yaml")
+
+
+def test_a_width_that_no_kernel_takes(config):
+    write_model(Path("odd"), intermediate_size=200)
+    with pytest.raises(
+        AssayError, match=r"variants\.rtn\.precision: the 200 inputs of .*down_proj"
+    ):
+        check_local(config(models={"m": "odd"}), "c.yaml")
 
 
 def test_a_head_size_that_onnx_runtime_lacks(config):
@@ -92,23 +118,25 @@ def test_a_hub_model_is_checked_from_its_config_unless_the_hub_is_down(config, m
 
 
 def test_calibration_reaches_the_specs_of_gptq_only(config):
-    before, after = Specs(config()), Specs(config(calibration={"samples": 3}))
-    assert before.parity("m", "gptq") != after.parity("m", "gptq")
-    assert before.parity("m", "rtn") == after.parity("m", "rtn")
+    before, after = specs(config()), specs(config(calibration={"samples": 3}))
+    assert before.parity("m", "gptq", "cpu", "default") != after.parity(
+        "m", "gptq", "cpu", "default"
+    )
+    assert before.parity("m", "rtn", "cpu", "default") == after.parity("m", "rtn", "cpu", "default")
 
 
 @pytest.mark.parametrize("file", ["model/model.safetensors", "model/tokenizer.json", "a.txt"])
 def test_a_changed_file_reaches_the_specs_downstream(config, file):
     settings = config(parity={"text": "a.txt"})
-    before = Specs(settings).parity("m", "rtn")
+    before = specs(settings).parity("m", "rtn", "cpu", "default")
     os.utime(file, (1, 1))
-    assert Specs(settings).parity("m", "rtn") != before
+    assert specs(settings).parity("m", "rtn", "cpu", "default") != before
 
 
 def test_an_edited_model_card_reruns_nothing(config):
-    before = Specs(config()).parity("m", "rtn")
+    before = specs(config()).parity("m", "rtn", "cpu", "default")
     Path("model/README.md").write_text("Notes.")
-    assert Specs(config()).parity("m", "rtn") == before
+    assert specs(config()).parity("m", "rtn", "cpu", "default") == before
 
 
 def test_a_fingerprint_follows_imports_and_nothing_else(tmp_path):

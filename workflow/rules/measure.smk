@@ -25,7 +25,7 @@ rule parity:
     output:
         layout.PARITY,
     params:
-        spec=lambda w: specs.parity(w.model, w.variant),
+        spec=lambda w: this_run.parity(w),
     threads: usable_cores()
     resources:
         machine=lambda w, threads: share(threads),
@@ -38,11 +38,12 @@ rule parity:
 rule benchmark:
     """Time one grid point in a fresh process, with no other job running."""
     input:
+        unpack(lambda w: inputs.for_trial(settings, w.model)),
         variant=manifest(layout.VARIANT),
     output:
         layout.BENCHMARK,
     params:
-        spec=lambda w: specs.benchmark(w.model, w.variant, w.device, w.batch, w.sequence),
+        spec=lambda w: this_run.trial("benchmark", w),
     threads: usable_cores()
     resources:
         machine=WHOLE_MACHINE,
@@ -50,3 +51,22 @@ rule benchmark:
         "results/logs/{model}/benchmark/{variant}/{device}/{settings}/b{batch}-s{sequence}.log",
     script:
         "../scripts/benchmark.py"
+
+
+rule profile:
+    """Record one grid point's operators and memory. It runs alone, and its times go in no table."""
+    input:
+        unpack(lambda w: inputs.for_trial(settings, w.model)),
+        variant=manifest(layout.VARIANT),
+    output:
+        directory(layout.PROFILE),
+        manifest(layout.PROFILE),
+    params:
+        spec=lambda w: this_run.trial("profile", w),
+    threads: usable_cores()
+    resources:
+        machine=WHOLE_MACHINE,
+    log:
+        "results/logs/{model}/profile/{variant}/{device}/{settings}/b{batch}-s{sequence}.log",
+    script:
+        "../scripts/profile_point.py"

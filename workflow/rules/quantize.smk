@@ -8,9 +8,10 @@ rule quantize:
         manifest(layout.WEIGHTS),
     params:
         spec=lambda w: specs.weights(w.model, w.recipe),
-    threads: lambda w: usable_cores() if specs.recipes[w.recipe].method == "gptq" else 1
+    threads: usable_cores()
     resources:
-        machine=lambda w, threads: share(threads),
+        # Rounding leaves room for the graph jobs, which would otherwise run with idle cores.
+        machine=lambda w, threads: share(threads - (specs.recipes[w.recipe].method == "rtn")),
     log:
         "results/logs/{model}/quantize/{recipe}.log",
     script:

@@ -30,3 +30,20 @@ rule texts:
         "results/logs/{model}/texts/{purpose}.log",
     script:
         "../scripts/texts.py"
+
+
+rule prompts:
+    """Tokenize the text that timed prompts are cut from."""
+    input:
+        source=manifest(layout.SOURCE),
+    output:
+        directory(layout.PROMPTS),
+        manifest(layout.PROMPTS),
+    params:
+        spec=lambda w: specs.prompts(w.model),
+    resources:
+        machine=share(1),
+    log:
+        "results/logs/{model}/prompts.log",
+    script:
+        "../scripts/prompts.py"

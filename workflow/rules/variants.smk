@@ -15,7 +15,29 @@ rule openvino_tokenizer:
         "../scripts/openvino_tokenizer.py"
 
 
-for precision in ("fp32", "fp16", "int8", "int4"):
+rule optimum:
+    """Export with optimum, in its own environment."""
+    wildcard_constraints:
+        variant=one_of(n for n, v in settings.variants.items() if v.route == "optimum"),
+    input:
+        source=manifest(layout.SOURCE),
+    output:
+        temp(directory(layout.OPTIMUM)),
+    params:
+        spec=lambda w: specs.optimum(w.model, w.variant),
+        kind=lambda w: [settings.variants[w.variant].runtime, settings.variants[w.variant].precision],
+        source=layout.SOURCE,
+    resources:
+        machine=share(1),
+    conda:
+        lambda w: str(specs.optimum_environment(w.variant))
+    log:
+        "results/logs/{model}/optimum/{variant}.log",
+    shell:
+        "python {specs.optimum_script:q} {params.kind} {params.source} {output} >{log} 2>&1"
+
+
+for precision in ("fp32", "bf16", "fp16", "int8", "int4"):
 
     rule:
         """Write a self-contained folder for one runtime."""

@@ -1,7 +1,7 @@
-from assay.config import Point
 from assay.workflow.job import running
 
 with running(snakemake) as job:
+    from assay.measure.trial import Trial
     from assay.stages.benchmark import benchmark
 
-    benchmark(job.folder("variant"), Point(**job.settings), job.threads, job.output)
+    benchmark(Trial(**job.trial()), job.output)

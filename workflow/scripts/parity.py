@@ -1,7 +1,8 @@
+from assay.config import Settings
 from assay.workflow.job import running
 
 with running(snakemake) as job:
     from assay.stages.parity import check_parity
 
-    variant, reference = job.folder("variant"), job.folder("reference")
-    check_parity(variant, reference, job.wildcards.device, job.threads, job.output)
+    folders, chosen = (job.folder("variant"), job.folder("reference")), Settings(**job.settings)
+    check_parity(*folders, job.wildcards.device, job.threads, chosen, job.output)

@@ -5,4 +5,4 @@ with running(snakemake) as job:
     from assay.stages.quantize import quantize
 
     calibration = job.optional_folder("calibration")
-    quantize(job.folder("source"), Recipe(**job.settings), calibration, job.output)
+    quantize(job.folder("source"), Recipe(**job.settings), calibration, job.threads, job.output)

@@ -1,9 +1,16 @@
 from assay.config import Variant
+from assay.config.text import user_path
 from assay.workflow.job import running
 
 with running(snakemake) as job:
-    variant, source, weights = Variant(**job.settings), job.folder("source"), job.folder("weights")
-    if variant.runtime == "onnxruntime":
+    variant, source = Variant(**job.settings), job.folder("source")
+    weights = job.optional_folder("weights")
+    if variant.route != "assay":
+        from assay.stages.foreign_variant import write_foreign_variant
+
+        made = job.path("made") if variant.path is None else user_path(variant.path)
+        write_foreign_variant(variant, source, made, job.output)
+    elif variant.runtime == "onnxruntime":
         from assay.stages.onnx_variant import write_onnx_variant
 
         write_onnx_variant(variant, source, weights, job.folder("graph"), job.output)

@@ -1,17 +1,9 @@
 """The user's settings: typed, frozen, and checked once at the edge."""
 
-from assay.config.schema import (
-    GROUP_SIZES,
-    Benchmark,
-    Calibration,
-    Config,
-    Limits,
-    Model,
-    Parity,
-    Point,
-    Recipe,
-    Variant,
-)
+from assay.config.limits import Limits
+from assay.config.schema import Benchmark, Calibration, Config, Model, Parity, Point
+from assay.config.settings import Settings
+from assay.config.variant import GROUP_SIZES, Recipe, Variant
 
 __all__ = [
     "GROUP_SIZES",
@@ -23,5 +15,6 @@ __all__ = [
     "Parity",
     "Point",
     "Recipe",
+    "Settings",
     "Variant",
 ]

@@ -21,6 +21,11 @@ class Divergence:
 
     def add(self, expected: Logits, actual: Logits, next_token: int | None = None) -> None:
         """One position. `next_token` is what the text goes on with, if it goes on."""
+        if actual.shape != expected.shape:
+            raise AssayError(
+                f"the variant gives {actual.size} logits, and the model {expected.size}. "
+                "Name the model that it was made from in the variant's models."
+            )
         if not np.isfinite(actual).all():
             raise AssayError(
                 "the variant's logits are not finite. If it has fp16 activations, they "

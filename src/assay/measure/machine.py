@@ -1,5 +1,6 @@
 """What this machine is, and how much of it this process has used."""
 
+import os
 import platform
 import resource
 import sys
@@ -15,6 +16,11 @@ def peak_memory_mb() -> float:
         return int(kibibytes.split()[0]) * 1024 / 1e6
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def logical_cpus() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def hardware() -> str:

@@ -2,12 +2,17 @@
 
 import gc
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from assay.config import Point
+from assay.errors import AssayError
 from assay.generate.loop import generate
+from assay.measure.machine import peak_memory_mb
+from assay.measure.trial import Trial
 from assay.progress import track
 from assay.session import Rows, Session
 
@@ -17,13 +22,28 @@ class Run:
     first_token_s: float  # from token ids in to the first token chosen
     decode_s: float  # all the tokens after the first
     cpu_s: float  # of every thread, over both
+    native_s: float = 0.0  # the part of `decode_s` that was spent in the runtime, if that is known
 
 
-def time_runs(session: Session, point: Point, vocabulary: int) -> list[Run]:
-    """Greedy generation of exactly `new_tokens`, after seeded random prompts of exact length."""
-    prompts = np.random.default_rng(0).integers(vocabulary, size=(point.batch, point.sequence))
+def time_trial(trial: Trial, scratch: Path) -> dict[str, Any]:
+    """For a fresh process, since the peak memory is the process's."""
+    start = time.perf_counter()
+    session = trial.open(scratch)
+    load_times = {"load_ms": (time.perf_counter() - start) * 1000, **session.load_times}
+    if trial.settings.model_cache and session.describe()["model_cache"] != "true":
+        raise AssayError("OpenVINO did not load this model from its cache. Leave model_cache out.")
+    runs = time_runs(session, trial.point, trial.prompts())
+    return {
+        "figures": summarize(runs, trial.point) | load_times | {"peak_memory_mb": peak_memory_mb()},
+        "samples": [asdict(run) for run in runs],
+        "runtime_settings": session.describe(),
+    }
+
+
+def time_runs(session: Session, point: Point, prompts: Rows) -> list[Run]:
+    """Greedy generation of exactly `new_tokens`."""
     runs = [
-        _time_once(session, prompts.tolist(), point.new_tokens)
+        _time_once(session, prompts, point.new_tokens)
         for _ in track(range(point.warmup + point.runs), "warm-up and timed runs")
     ]
     return runs[point.warmup :]
@@ -35,7 +55,8 @@ def summarize(runs: list[Run], point: Point) -> dict[str, float]:
     first_p10, first, first_p90 = np.percentile(first_ms, [10, 50, 90]).tolist()
     slow, rate, fast = np.percentile(rates, [10, 50, 90]).tolist()
     elapsed = sum(run.first_token_s + run.decode_s for run in runs)
-    return {
+    native = sum(run.native_s for run in runs) / sum(run.decode_s for run in runs)
+    return ({"python_percent": (1 - native) * 100} if native else {}) | {
         "first_token_ms": first,
         "first_token_p90_ms": first_p90,
         "first_token_spread": (first_p90 - first_p10) / first,
@@ -53,7 +74,8 @@ def _time_once(session: Session, prompts: Rows, new_tokens: int) -> Run:
     steps = generate(session, prompts)
     cpu, start = time.process_time(), time.perf_counter()
     next(steps)
-    first = time.perf_counter()
+    first, native = time.perf_counter(), session.native_s
     for _ in range(new_tokens - 1):
         next(steps)
-    return Run(first - start, time.perf_counter() - first, time.process_time() - cpu)
+    decode = time.perf_counter() - first
+    return Run(first - start, decode, time.process_time() - cpu, session.native_s - native)

@@ -1,66 +1,74 @@
-"""Time one grid point in a process that holds nothing but the runtime and the model."""
+"""Run a trial's task in a process that holds nothing but the runtime and the model."""
 
 import json
 import signal
 import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from assay.config import Point
 from assay.errors import AssayError, describe
-from assay.measure.machine import peak_memory_mb
-from assay.measure.timing import summarize, time_runs
-from assay.model.architecture import read_architecture
-from assay.runtimes import open_session, runtime_of
-from assay.session import SessionSettings
+from assay.measure.trial import Trial
+from assay.runtimes import runtime_of
+
+Task = Callable[[Trial, Path], dict[str, Any]]  # given the trial and a scratch folder
+
+_ANSWER = "answer.json"
 
 
-def measure_in_fresh_process(folder: Path, point: Point, threads: int) -> dict[str, Any]:
+@contextmanager
+def scratch_for(trial: Trial) -> Iterator[Path]:
+    """A new folder, with the compiled model in it if the trial is to load from a cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        if trial.settings.model_cache:
+            in_fresh_process(fill_cache, trial, Path(folder))
+        yield Path(folder)
+
+
+def fill_cache(trial: Trial, scratch: Path) -> dict[str, Any]:
+    trial.open(scratch)
+    return {}
+
+
+def in_fresh_process(
+    task: Task, trial: Trial, scratch: Path, watch: Callable[[int], None] | None = None
+) -> dict[str, Any]:
+    """`watch` is called with the process's id, again and again, for as long as it runs."""
     # multiprocessing would import the calling script again, and Snakemake with it.
-    with tempfile.TemporaryDirectory() as scratch:
-        answer = Path(scratch, "answer.json")
-        arguments = [str(folder), point.model_dump_json(), str(threads), str(answer)]
-        code = subprocess.run([sys.executable, "-P", "-m", __name__, *arguments]).returncode
-        if not answer.exists():
-            cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else "crashed"
-            raise AssayError(
-                f"the timed process {cause}. If memory ran out, use a smaller batch or sequence."
-            )
-        result = json.loads(answer.read_bytes())
+    arguments = [task.__module__, task.__name__, trial.model_dump_json(), str(scratch)]
+    answer = scratch / _ANSWER
+    answer.unlink(missing_ok=True)
+    with subprocess.Popen([sys.executable, "-P", "-m", __name__, *arguments]) as process:
+        while watch and process.poll() is None:
+            watch(process.pid)
+    if not answer.exists():
+        code = process.returncode
+        cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else "crashed"
+        raise AssayError(
+            f"the measured process {cause}. If memory ran out, use a smaller batch or sequence."
+        )
+    result = json.loads(answer.read_bytes())
     if "error" in result:
         raise AssayError(result["error"])
     return result
 
 
-def _measure(folder: Path, point: Point, threads: int) -> dict[str, Any]:
-    import_module(runtime_of(folder).session_module)
-    settings = SessionSettings(point.device, threads, point.sequence + point.new_tokens - 1)
-    start = time.perf_counter()
-    session = open_session(folder, settings)
-    load_ms = (time.perf_counter() - start) * 1000
-    runs = time_runs(session, point, read_architecture(folder).vocabulary)
-    figures = summarize(runs, point) | {"load_ms": load_ms, "peak_memory_mb": peak_memory_mb()}
-    return {
-        "figures": figures,
-        "samples": [asdict(run) for run in runs],
-        "runtime_settings": session.describe(),
-    }
-
-
-def _main(folder: str, point: str, threads: str, answer: str) -> None:
+def _main(module: str, task: str, encoded: str, scratch: str) -> None:
+    answer = Path(scratch, _ANSWER)
     try:
-        result = _measure(Path(folder), Point.model_validate_json(point), int(threads))
+        trial = Trial.model_validate_json(encoded)
+        import_module(runtime_of(trial.variant).session_module)  # which is not load time
+        result = getattr(import_module(module), task)(trial, Path(scratch))
     except Exception as error:
-        Path(answer).write_text(json.dumps({"error": describe(error)}))
+        answer.write_text(json.dumps({"error": describe(error)}))
         if not isinstance(error, AssayError):
             raise
     else:
-        Path(answer).write_text(json.dumps(result))
+        answer.write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -1,27 +1,27 @@
 """The group size of a recipe on one model."""
 
+import math
+
 from assay.config import GROUP_SIZES
 from assay.errors import AssayError
 from assay.model.architecture import Architecture
 
 # Four bits need small groups to keep their quality; eight do not, and large groups run faster.
-_PREFERRED = {4: (32, 16), 8: (128, 64, 32, 16)}
+_PREFERRED = {4: 32, 8: 128}
 
 
 def choose_group_size(architecture: Architecture, bits: int, requested: int | None) -> int:
-    """`requested` if it divides every matrix's inputs; without one, the best size that does."""
-    matrices = architecture.matrices
-    fitting = [size for size in GROUP_SIZES if all(m.inputs % size == 0 for m in matrices)]
-    for size in (requested,) if requested else _PREFERRED[bits]:
-        if size in fitting:
-            return size
-    size = requested or min(GROUP_SIZES)
-    matrix = next(matrix for matrix in matrices if matrix.inputs % size)
-    remedy = (
-        f"Use {' or '.join(map(str, fitting))}, or leave group_size out."
-        if fitting
-        else "No group size fits this model; use precision fp32 or fp16."
-    )
-    raise AssayError(
-        f"{size} does not divide the {matrix.inputs} inputs of {matrix.name}. {remedy}"
-    )
+    """A `requested` size may leave a short last group in each row. A chosen one does not."""
+    smallest = min(GROUP_SIZES)
+    for matrix in architecture.matrices:
+        if matrix.inputs % smallest:
+            raise AssayError(
+                f"the {matrix.inputs} inputs of {matrix.name} are no multiple of {smallest}, "
+                "which the int8 and int4 kernels need. Use precision fp32 or fp16."
+            )
+    return requested or dividing_group_size(architecture, _PREFERRED[bits])
+
+
+def dividing_group_size(architecture: Architecture, group_size: int) -> int:
+    """The largest size, up to `group_size`, that divides every matrix's inputs."""
+    return math.gcd(group_size, *(matrix.inputs for matrix in architecture.matrices))

@@ -1,16 +1,17 @@
 """Choosing each group's scale and zero point."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from assay.errors import AssayError
-from assay.weights import Bytes, Floats, QuantizedWeight, pack
+from assay.weights import Bytes, Floats, QuantizedWeight, in_groups, pack
 
 # Fractions of a group's full range to try. Rounding errors weigh more with fewer bits, so
 # clipping harder pays only there.
 _CLIPS = {4: np.linspace(1.0, 0.7, 13), 8: np.linspace(1.0, 0.994, 4)}
-_VALUES_PER_BLOCK = 1 << 16  # the search passes over a block many times, so it should stay cached
+_VALUES_PER_BLOCK = 1 << 17  # the search passes over a block many times, so it should stay cached
 _SMALLEST_SCALE = float(np.finfo(np.float16).smallest_subnormal)
 
 
@@ -45,15 +46,15 @@ class Grid:
 def fit_grid(weight: Floats, scheme: Scheme, importance: Floats | None = None) -> Grid:
     """The grid with the least squared rounding error, each input weighted by `importance`."""
     outputs, inputs = weight.shape
-    groups = inputs // scheme.group_size
+    groups = -(-inputs // scheme.group_size)
     scales, zero_points = np.empty((2, outputs, groups), np.float32)
     if importance is not None:
-        importance = np.ascontiguousarray(importance.reshape(groups, -1).T)[:, None, :]
+        importance = in_groups(importance[None], scheme.group_size).transpose(2, 0, 1).copy()
     step = max(1, _VALUES_PER_BLOCK // inputs)
     for start in range(0, outputs, step):
         rows = slice(start, start + step)
         # [group_size, rows, groups]: numpy reduces a leading axis far faster than a short last one.
-        block = weight[rows].reshape(-1, groups, scheme.group_size).transpose(2, 0, 1).copy()
+        block = in_groups(weight[rows], scheme.group_size).transpose(2, 0, 1).copy()
         scales[rows], zero_points[rows] = _search(block, scheme, importance)
     return Grid(scheme, scales, zero_points)
 
@@ -62,31 +63,26 @@ def _search(block: Floats, scheme: Scheme, importance: Floats | None) -> tuple[F
     low, high = np.minimum(block.min(axis=0), 0), np.maximum(block.max(axis=0), 0)
     if not (high - low).max() / 2 ** (scheme.bits - 1) <= np.finfo(np.float16).max:
         raise AssayError("the model has weights that are not finite or absurdly large. Replace it.")
-    best_scales, best_zero_points = _spanning(low, high, 1.0, scheme)
     if not scheme.clip_search:
-        return best_scales, best_zero_points
-    least = np.full_like(low, np.inf)
-    error = np.empty_like(block)
-    for clip in _CLIPS[scheme.bits].tolist():
-        scales, zero_points = _spanning(low, high, clip, scheme)
-        np.divide(block, scales, out=error)
-        np.rint(error, out=error)
-        np.maximum(error, -zero_points, out=error)
-        np.minimum(error, scheme.top - zero_points, out=error)
-        error *= scales
-        error -= block
-        error *= error
-        if importance is not None:
-            error *= importance
-        total = error.sum(axis=0)
-        better = total < least
-        least = np.minimum(total, least)
-        best_scales = np.where(better, scales, best_scales)
-        best_zero_points = np.where(better, zero_points, best_zero_points)
-    return best_scales, best_zero_points
+        return _spanning(low, high, np.float32(1), scheme)
+    clips = _CLIPS[scheme.bits].astype(np.float32)[:, None, None]
+    scales, zero_points = _spanning(low, high, clips, scheme)  # [clips, rows, groups]
+    inverses, lowest, highest = 1 / scales, -zero_points, scheme.top - zero_points
+    totals = np.empty_like(scales)
+    steps, error = np.empty((2, *block.shape), np.float32)  # in units of the scale
+    for clip in range(len(clips)):
+        np.multiply(block, inverses[clip], out=steps)
+        np.rint(steps, out=error)
+        np.maximum(error, lowest[clip], out=error)
+        np.minimum(error, highest[clip], out=error)
+        error -= steps
+        weighted = error if importance is None else np.multiply(error, importance, out=steps)
+        np.einsum("irg,irg->rg", error, weighted, out=totals[clip])
+    best = (totals * scales * scales).argmin(axis=0)[None]
+    return np.take_along_axis(scales, best, 0)[0], np.take_along_axis(zero_points, best, 0)[0]
 
 
-def _spanning(low: Floats, high: Floats, clip: float, scheme: Scheme) -> tuple[Floats, Floats]:
+def _spanning(low: Floats, high: Floats, clip: Any, scheme: Scheme) -> tuple[Floats, Floats]:
     """The grid over the fraction `clip` of the range from `low` to `high`."""
     middle = 2 ** (scheme.bits - 1)
     if scheme.symmetric:
@@ -100,7 +96,8 @@ def _spanning(low: Floats, high: Floats, clip: float, scheme: Scheme) -> tuple[F
 
 def _as_stored(scales: Floats) -> Floats:
     """Round to fp16 before any integer is chosen, so that storing a scale loses nothing."""
-    stored = scales.astype(np.float16).astype(np.float32)
+    # Drop the 13 bits that fp16 lacks. numpy's own conversion is many times slower.
+    stored = ((scales.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
     # The steps between subnormal numbers are so coarse that rounding down would clip weights.
     coarse = np.abs(scales) < np.finfo(np.float16).smallest_normal
     if coarse.any():

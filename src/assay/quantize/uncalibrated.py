@@ -1,6 +1,9 @@
 """Round a whole model to nearest, one matrix at a time."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 
 from assay.model.checkpoint import Checkpoint
 from assay.progress import track
@@ -8,11 +11,26 @@ from assay.quantize.grid import Scheme
 from assay.quantize.rtn import rtn
 from assay.weights import QuantizedWeight
 
+_VALUES_PER_TASK = 1 << 18  # only this much of a matrix is held in fp32 by each thread
 
-def quantize_rtn(checkpoint: Checkpoint, scheme: Scheme) -> Iterator[dict[str, QuantizedWeight]]:
+
+def quantize_rtn(
+    checkpoint: Checkpoint, scheme: Scheme, threads: int = 1
+) -> Iterator[dict[str, QuantizedWeight]]:
     """Yield the quantized matrices of each layer, then the embedding and the head."""
     architecture = checkpoint.architecture
     parts = [layer.linears for layer in architecture.layers]
     parts += [[matrix] for matrix in dict.fromkeys([architecture.embedding, architecture.head])]
-    for part in track(parts, "rtn"):
-        yield {matrix.weight: rtn(checkpoint.floats(matrix.weight), scheme) for matrix in part}
+    with ThreadPoolExecutor(threads) as pool:
+        for part in track(parts, "rtn"):
+            pending = {}
+            for matrix in part:
+                stored, step = (
+                    checkpoint.stored(matrix.weight),
+                    -(-_VALUES_PER_TASK // matrix.inputs),
+                )
+                strips = [stored[at : at + step] for at in range(0, len(stored), step)]
+                pending[matrix.weight] = pool.map(
+                    lambda s: rtn(s.astype(np.float32), scheme), strips
+                )
+            yield {name: QuantizedWeight.stack(list(done)) for name, done in pending.items()}

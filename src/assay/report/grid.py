@@ -1,11 +1,11 @@
 """What the config asks to have measured, and where each result is kept."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from assay import layout
 from assay.artifact import MANIFEST
-from assay.config import Config
+from assay.config import Config, Settings
 
 
 @dataclass(frozen=True)
@@ -15,26 +15,31 @@ class Subject:
     model: str
     variant: str
     device: str
-    settings: str
+    settings: Settings
+
+    @property
+    def names(self) -> dict[str, str]:
+        return vars(self) | {"settings": self.settings.id}
 
     @property
     def manifest(self) -> Path:
-        return Path(layout.VARIANT.format(**asdict(self)), MANIFEST)
+        return Path(layout.VARIANT.format(**self.names), MANIFEST)
 
     @property
     def parity(self) -> Path:
-        return Path(layout.PARITY.format(**asdict(self)))
+        return Path(layout.PARITY.format(**self.names | {"settings": self.settings.for_parity.id}))
 
     def benchmark(self, batch: int, sequence: int) -> Path:
-        return Path(layout.BENCHMARK.format(**asdict(self), batch=batch, sequence=sequence))
+        return Path(layout.BENCHMARK.format(**self.names, batch=batch, sequence=sequence))
 
 
 def subjects(config: Config) -> list[Subject]:
     return [
-        Subject(model, name, device, layout.DEFAULT_SETTINGS)
+        Subject(model, name, device, settings)
         for model in config.models
         for name, variant in config.variants_of(model).items()
         for device in config.devices_of(variant)
+        for settings in config.settings_of(variant)
     ]
 
 

@@ -1,7 +1,6 @@
 """From the records on disk to the rows of the two tables."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -39,19 +38,23 @@ def report_rows(config: Config, failures: Failures) -> list[Row]:
                 "batch": batch,
                 "sequence": sequence,
                 "new_tokens": config.benchmark.new_tokens,
+                "prompt": Path(config.benchmark.prompt).name,
             }
-            rows.append(_timed(summary | point, subject.benchmark(batch, sequence), failures))
+            rows.append(_timed(summary | point, subject, failures))
     _add_speedups(rows)
     return rows
 
 
 def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
     variant = config.variants[subject.variant]
-    row: Row = asdict(subject) | {
+    row: Row = subject.names | {
         "runtime": variant.runtime,
         "precision": variant.precision,
+        "exporter": None if variant.runtime == "pytorch" else variant.route,
         "method": variant.recipe.method if variant.recipe else None,
         "source": config.models[subject.model].source,
+        "runtime_settings": _pairs(_asked(subject)),
+        "threads": subject.settings.threads,
     }
     if isinstance(manifest := load(subject.manifest, failures), str):
         return row | {"status": "error", "reason": manifest}
@@ -63,10 +66,10 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
     }
     if isinstance(parity := load(subject.parity, failures), str):
         return row | {"status": "error", "reason": parity}
-    over = breaches(parity["figures"], config.limits_of(variant))
+    over = breaches(parity["figures"], config.limits_of(variant, subject.settings))
     return {
         **row,
-        **_measured(parity),
+        **_measured(parity, subject),
         "parity_text": parity["text"]["text"],
         "parity_tokens": parity["text"]["samples"] * parity["text"]["length"],
         "status": "over_limit" if over else "ok",
@@ -74,12 +77,12 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
     }
 
 
-def _timed(row: Row, path: Path, failures: Failures) -> Row:
-    if isinstance(record := load(path, failures), str):
+def _timed(row: Row, subject: Subject, failures: Failures) -> Row:
+    if isinstance(record := load(subject.benchmark(row["batch"], row["sequence"]), failures), str):
         return _with_status(row, "error", record)
     if "skipped" in record:
         return _with_status(row, "skipped", record["skipped"])
-    return row | _measured(record) | {"runs": len(record["samples"])}
+    return row | _measured(record, subject) | {"runs": len(record["samples"])}
 
 
 def _with_status(row: Row, status: str, reason: str) -> Row:
@@ -89,13 +92,23 @@ def _with_status(row: Row, status: str, reason: str) -> Row:
     return row | {"status": gravest, "reason": "; ".join(reasons)}
 
 
-def _measured(record: Record) -> Row:
-    settings = dict(record["runtime_settings"])
+def _asked(subject: Subject) -> dict[str, str]:
+    """The config's settings, but for `threads`, which has a column."""
+    named = subject.settings.model_dump(exclude={"threads", "options"}, exclude_none=True)
+    return {key: str(value).lower() for key, value in named.items()} | (
+        subject.settings.options or {}
+    )
+
+
+def _measured(record: Record, subject: Subject) -> Row:
+    # A parity record serves every value of the settings that change speed alone.
+    settings = record["runtime_settings"] | _asked(subject)
+    threads = settings.pop("threads", record["threads"])  # OpenVINO may use fewer than it is given
     return {
         **record["figures"],
         "compute": settings.pop("compute"),
         "runtime_settings": _pairs(settings),
-        "threads": record["threads"],
+        "threads": subject.settings.threads or int(threads),
         "hardware": record["hardware"],
         "versions": _pairs(record["versions"]),
     }

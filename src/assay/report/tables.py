@@ -1,25 +1,23 @@
 """The two CSV files. Their columns are public; docs/report.md defines each."""
 
-import csv
-import io
-from collections.abc import Sequence
 from pathlib import Path
 
-from assay.artifact import write_text
 from assay.config import Config
-from assay.report.rows import Failures, Row, report_rows, summary_rows
+from assay.report.csv_file import write_csv
+from assay.report.rows import Failures, report_rows, summary_rows
 
 _SUBJECT = (
     "model",
     "variant",
     "runtime",
     "precision",
+    "exporter",
     "method",
     "group_size",
     "device",
     "settings",
 )
-_POINT = ("batch", "sequence", "new_tokens")
+_POINT = ("batch", "sequence", "new_tokens", "prompt")
 _STATUS = ("status", "reason")
 _SPEED = (
     "decode_tokens_per_s",
@@ -32,8 +30,11 @@ _SPEED = (
     "first_token_speedup",
     "prompt_tokens_per_s",
     "load_ms",
+    "read_ms",
+    "compile_ms",
     "peak_memory_mb",
     "cpu_percent",
+    "python_percent",
     "runs",
 )
 _SIZE_AND_QUALITY = (
@@ -65,24 +66,8 @@ REPORT_COLUMNS = (*_SUBJECT, *_POINT, *_STATUS, *_SPEED, *_SIZE_AND_QUALITY, *_C
 
 
 def write_summary(config: Config, output: Path, failures: Failures | None = None) -> None:
-    _write(summary_rows(config, failures or {}), SUMMARY_COLUMNS, output)
+    write_csv(summary_rows(config, failures or {}), SUMMARY_COLUMNS, output)
 
 
 def write_report(config: Config, output: Path, failures: Failures | None = None) -> None:
-    _write(report_rows(config, failures or {}), REPORT_COLUMNS, output)
-
-
-def _write(rows: Sequence[Row], columns: Sequence[str], output: Path) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
-    write_text(output, text.getvalue())
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, float):
-        return f"{value:.5g}"
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"  # a spreadsheet would run it as a formula
-    return value
+    write_csv(report_rows(config, failures or {}), REPORT_COLUMNS, output)

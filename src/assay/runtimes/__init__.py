@@ -15,14 +15,23 @@ if TYPE_CHECKING:  # the DAG is built without numpy
 
 @dataclass(frozen=True)
 class Runtime:
-    session_module: str  # has `open_session(folder, settings)`; imported only when it is used
+    package: str  # its modules are imported only when they are used
     libraries: tuple[str, ...]  # the distributions whose versions decide its figures
+    options: str | None = None  # the module with `check_option(name, value)`
+
+    def module(self, name: str) -> str:
+        return f"assay.runtimes.{self.package}.{name}"
+
+    @property
+    def session_module(self) -> str:
+        """It has `open_session(folder, settings)`."""
+        return self.module("session")
 
 
 RUNTIMES = {
-    "pytorch": Runtime("assay.runtimes.pytorch.session", ("torch", "transformers")),
-    "onnxruntime": Runtime("assay.runtimes.onnx.session", ("onnxruntime",)),
-    "openvino": Runtime("assay.runtimes.openvino.session", ("openvino",)),
+    "pytorch": Runtime("pytorch", ("torch", "transformers")),
+    "onnxruntime": Runtime("onnx", ("onnxruntime",), "loading"),
+    "openvino": Runtime("openvino", ("openvino",), "properties"),
 }
 
 

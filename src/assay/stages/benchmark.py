@@ -3,26 +3,25 @@
 from pathlib import Path
 
 from assay import artifact
-from assay.config import Point
 from assay.measure.machine import hardware
-from assay.measure.worker import measure_in_fresh_process
-from assay.model.architecture import read_architecture
+from assay.measure.timing import time_trial
+from assay.measure.trial import Trial
+from assay.measure.worker import in_fresh_process, scratch_for
 from assay.runtimes import runtime_of
 
 
-def benchmark(variant: Path, point: Point, threads: int, output: Path) -> None:
-    record = {"kind": "benchmark", **artifact.origin(variant), "point": point.model_dump()}
-    context = read_architecture(variant).context
-    if point.sequence + point.new_tokens > context:
-        record["skipped"] = (
-            f"{point.sequence} prompt and {point.new_tokens} new tokens exceed the model's "
-            f"context of {context}."
-        )
+def benchmark(trial: Trial, output: Path) -> None:
+    origin = artifact.origin(trial.variant)
+    record = {"kind": "benchmark", **origin, "point": trial.point.model_dump()}
+    if obstacle := trial.obstacle():
+        record["skipped"] = obstacle
     else:
-        artifact.verify(variant)  # which also has every variant load from the page cache
-        record |= measure_in_fresh_process(variant, point, threads) | {
-            "threads": threads,
+        artifact.verify(trial.variant)  # which also has every variant load from the page cache
+        with scratch_for(trial) as scratch:
+            record |= in_fresh_process(time_trial, trial, scratch)
+        record |= {
+            "threads": trial.threads,
             "hardware": hardware(),
-            "versions": artifact.versions(runtime_of(variant).libraries),
+            "versions": artifact.versions(runtime_of(trial.variant).libraries),
         }
     artifact.write_record(output, record)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from assay import artifact
+from assay.config import Settings
 from assay.measure.machine import hardware
 from assay.measure.parity import measure_parity
 from assay.runtimes import open_session, runtime_of
@@ -12,11 +13,13 @@ from assay.session import SessionSettings
 from assay.stages.tokens import LOGITS, read_tokens
 
 
-def check_parity(variant: Path, reference: Path, device: str, threads: int, output: Path) -> None:
+def check_parity(
+    variant: Path, reference: Path, device: str, threads: int, chosen: Settings, output: Path
+) -> None:
     artifact.verify(variant)
     artifact.verify(reference)
     tokens = read_tokens(reference)
-    session = open_session(variant, SessionSettings(device, threads, tokens.shape[1]))
+    session = open_session(variant, SessionSettings(device, threads, tokens.shape[1], chosen))
     measured = measure_parity(session, tokens, np.load(reference / LOGITS, mmap_mode="r"))
     record = {
         "kind": "parity",

@@ -1,4 +1,4 @@
-"""Write the PyTorch variant: the source's own weights, which are widened on loading."""
+"""Write the PyTorch variant: the source's own weights, which take its precision on loading."""
 
 from pathlib import Path
 

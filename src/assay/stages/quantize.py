@@ -11,7 +11,9 @@ from assay.quantize.uncalibrated import quantize_rtn
 from assay.stages.tokens import read_tokens
 
 
-def quantize(source: Path, recipe: Recipe, calibration: Path | None, output: Path) -> None:
+def quantize(
+    source: Path, recipe: Recipe, calibration: Path | None, threads: int, output: Path
+) -> None:
     """The result is a whole checkpoint: it holds the norms and biases too."""
     checkpoint = Checkpoint(source)
     group_size = choose_group_size(checkpoint.architecture, recipe.bits, recipe.group_size)
@@ -26,7 +28,7 @@ def quantize(source: Path, recipe: Recipe, calibration: Path | None, output: Pat
         settings["calibration"] = artifact.read_manifest(calibration)["settings"]
         libraries += ["torch", "transformers"]
     else:
-        shards = quantize_rtn(checkpoint, scheme)
+        shards = quantize_rtn(checkpoint, scheme, threads)
 
     origin = artifact.origin(source)
     with artifact.create(output, "weights", libraries, **origin, settings=settings) as (folder, _):

@@ -13,9 +13,9 @@ from assay.config.text import read_text
 from assay.errors import AssayError
 from assay.generate.prompts import PROMPTS, Chat
 from assay.generate.sampling import write_samples
-from assay.model.architecture import Architecture, read_architecture
+from assay.model.architecture import read_architecture
 from assay.model.files import special_tokens
-from assay.model.tokenizer import load_tokenizer
+from assay.model.tokenizer import check_vocabulary, load_tokenizer, start_tokens
 from assay.progress import note
 from assay.runtimes.onnx.session import open_session
 from assay.session import SessionSettings
@@ -32,7 +32,7 @@ _MOST_ROWS, _CACHE_BYTES = 32, 400_000_000  # limits on a batch of samples
 def read_texts(source: Path, text: Path, samples: int, length: int, output: Path) -> None:
     """Consecutive samples from the start of the file."""
     tokenizer = load_tokenizer(source)
-    start = [i for i in tokenizer("")["input_ids"][:1] if i == tokenizer.bos_token_id]
+    start = start_tokens(tokenizer)
     width = length - len(start)
     needed = samples * width
     content = read_text(text)[: needed * _CHARACTERS_PER_TOKEN]
@@ -43,7 +43,7 @@ def read_texts(source: Path, text: Path, samples: int, length: int, output: Path
             "Add text, or lower parity.tokens or calibration.samples, whichever it is for."
         )
     rows = [start + ids[at : at + width] for at in range(0, needed, width)]
-    _check_vocabulary(rows, read_architecture(source))
+    check_vocabulary(rows, read_architecture(source))
     _save(source, tokenizer, rows, text.name, output)
 
 
@@ -60,7 +60,7 @@ def sample_texts(
     """The model continues the built-in prompts, as an int8 build that is then thrown away."""
     architecture, tokenizer = read_architecture(source), load_tokenizer(source)
     prompts = [_encode(tokenizer, prompt) for prompt in PROMPTS[purpose]]
-    _check_vocabulary(prompts, architecture)
+    check_vocabulary(prompts, architecture)
     ends = special_tokens(source, "eos")
     row_bytes = 2 * len(architecture.layers) * architecture.kv_heads * architecture.head_dim * 4
     batch = min(max(_CACHE_BYTES // (row_bytes * length), 1), _MOST_ROWS)
@@ -91,14 +91,6 @@ def _encode(tokenizer: Any, prompt: str | Chat) -> list[int]:
         chat_template=_FIXED_DATE + tokenizer.get_chat_template(),
     )
     return tokenizer(text, add_special_tokens=False)["input_ids"]
-
-
-def _check_vocabulary(rows: list[list[int]], architecture: Architecture) -> None:
-    if (highest := max(map(max, rows))) >= architecture.vocabulary:
-        raise AssayError(
-            f"the tokenizer gave token {highest}, but the model has only "
-            f"{architecture.vocabulary}. Use the tokenizer that belongs to these weights."
-        )
 
 
 def _save(source: Path, tokenizer: Any, rows: list[list[int]], text: str, output: Path) -> None:

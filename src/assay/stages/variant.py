@@ -44,12 +44,8 @@ def draft_variant(
     """`weights` is the source itself for a float variant."""
     if variant.recipe:
         artifact.verify(weights)
-    settings = {
-        "runtime": variant.runtime,
-        "precision": variant.precision,
-        "activations": variant.resolved_activations,
-        **(artifact.read_manifest(weights)["settings"] if variant.recipe else {}),
-    }
+    recipe = artifact.read_manifest(weights)["settings"] if variant.recipe else {}
+    settings = variant.resolved | recipe
     origin = artifact.origin(source)
     with artifact.create(output, "variant", libraries, **origin, settings=settings) as made:
         draft = Draft(*made, model_files=[])

@@ -44,9 +44,13 @@ class Engine:
             shutil.rmtree(link)
         link.symlink_to(os.path.relpath(folder, link.parent))
 
-    def models_to_download(self) -> list[str]:
-        jobs = self._workflow.dag.needrun_jobs()
-        return [job.wildcards.model for job in jobs if job.rule.name == "download"]
+    def deploys_with_conda(self) -> bool:
+        return any(m.name == "CONDA" for m in self._workflow.deployment_settings.deployment_method)
+
+    def to_run(self, wildcard: str, *rules: str) -> list[str]:
+        """The values of `wildcard` among the jobs of `rules` that this run has to do."""
+        jobs = [job for job in self._workflow.dag.needrun_jobs() if job.rule.name in rules]
+        return sorted({job.wildcards[wildcard] for job in jobs})
 
     def outputs(self) -> set[Path]:
         """Of every job that the targets depend on, whether or not it had to run."""

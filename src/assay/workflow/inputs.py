@@ -40,6 +40,10 @@ def for_weights(specs: Specs, model: str, recipe: str) -> dict[str, str]:
 
 def for_variant(config: Config, model: str, name: str) -> dict[str, str]:
     variant = config.variants[name]
+    if variant.route == "optimum":
+        return {"made": layout.OPTIMUM.format(model=model, variant=name)}
+    if variant.path is not None:
+        return {}
     inputs = {"weights": manifest(layout.SOURCE, model=model)}
     if variant.recipe:
         inputs["weights"] = manifest(layout.WEIGHTS, model=model, recipe=variant.recipe.name)
@@ -50,8 +54,13 @@ def for_variant(config: Config, model: str, name: str) -> dict[str, str]:
     return inputs
 
 
+def for_trial(config: Config, model: str) -> dict[str, str]:
+    synthetic = config.benchmark.prompt == "synthetic"
+    return {} if synthetic else {"prompts": manifest(layout.PROMPTS, model=model)}
+
+
 def for_summary(config: Config) -> list[str]:
-    return [str(path) for s in subjects(config) for path in (s.manifest, s.parity)]
+    return list({str(path): None for s in subjects(config) for path in (s.manifest, s.parity)})
 
 
 def for_report(config: Config) -> list[str]:

@@ -29,10 +29,18 @@ class Job:
 
     def folder(self, name: str) -> Path:
         """The artifact whose manifest is the input `name`."""
-        return Path(self._inputs[name]).parent
+        return self.path(name).parent
+
+    def path(self, name: str) -> Path:
+        return Path(self._inputs[name])
 
     def optional_folder(self, name: str) -> Path | None:
         return self.folder(name) if name in self._inputs else None
+
+    def trial(self) -> dict[str, Any]:
+        """The fields of a `Trial`."""
+        paths = {"variant": self.folder("variant"), "text": self.optional_folder("prompts")}
+        return self.settings | paths | {"cores": self.threads}
 
 
 @contextmanager
@@ -62,7 +70,7 @@ def failure_in(log: Path) -> str:
     lines = log.read_text("utf-8", "replace").splitlines() if log.exists() else []
     for line in reversed(lines):
         if line.startswith(_FAILED):
-            return line.removeprefix(_FAILED)
+            return redact(line.removeprefix(_FAILED))
     return "the job was killed or crashed. Check that it has enough memory and disk space."
 
 

@@ -1,17 +1,23 @@
 """Checks of the config against the user's files and models, before any job starts."""
 
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 from assay import layout
 from assay.artifact import read_manifest
 from assay.config import Config
+from assay.config.base import suggest
+from assay.config.schema import BUILT_IN_PROMPTS
 from assay.config.text import read_text, user_path
 from assay.errors import AssayError
 from assay.model.architecture import Architecture, read_architecture
 from assay.model.files import require_tokenizer, weight_files
 from assay.model.groups import choose_group_size
+from assay.runtimes import RUNTIMES
+from assay.runtimes.foreign import find_graph
 from assay.workflow.specs import SAMPLER
 
 _ONNX_HEAD_MULTIPLE = 16  # of the head sizes that GroupQueryAttention rotates
@@ -20,6 +26,7 @@ _ONNX_HEAD_MULTIPLE = 16  # of the head sizes that GroupQueryAttention rotates
 def check_local(config: Config, where: str) -> None:
     """Everything that needs no network. `where` names the config in a message."""
     _check_texts(config, where)
+    _check_ready_made(config, where)
     for name, model in config.models.items():
         if not config.variants_of(name):
             raise AssayError(
@@ -55,18 +62,71 @@ def check_hub(config: Config, names: Iterable[str], where: str) -> None:
                 _check_model(config, name, architecture, where)
 
 
+def check_options(config: Config, names: Iterable[str], where: str) -> None:
+    """Those that pass through to a runtime, which has to be imported to ask it."""
+    for name in names:
+        variant = config.variants[name]
+        runtime = RUNTIMES[variant.runtime]
+        for option, values in variant.settings.options.items():
+            assert runtime.options is not None
+            with _at(where, f"variants.{name}.settings.options.{option}"):
+                for value in values:
+                    import_module(runtime.module(runtime.options)).check_option(option, value)
+
+
+def refuse_optimum(names: list[str], where: str) -> None:
+    """For the variants that optimum has yet to export, in a run that deploys no environments."""
+    if names:
+        raise AssayError(
+            f"{where}: variants.{names[0]}.exporter: optimum runs in an environment of its own. "
+            "Add --sdm conda at the end of the command."
+        )
+
+
+def check_conda(config: Config, where: str) -> None:
+    names = [name for name, variant in config.variants.items() if variant.route == "optimum"]
+    if names and not shutil.which("conda"):
+        raise AssayError(
+            f"{where}: variants.{names[0]}.exporter: optimum's environment is made by conda, which "
+            "is not on PATH. Install it, such as with Miniforge; micromamba alone is not enough."
+        )
+
+
+def _check_ready_made(config: Config, where: str) -> None:
+    for name, variant in config.variants.items():
+        if variant.path is not None:
+            with _at(where, f"variants.{name}.path"):
+                graph = find_graph(user_path(variant.path), variant.runtime)
+                for model in config.models:
+                    if graph.resolve().is_relative_to(
+                        Path(layout.SOURCE.format(model=model)).parent.resolve()
+                    ):
+                        raise AssayError(
+                            f"the workflow rewrites what is in results/{model}. "
+                            "Copy the model out of there."
+                        )
+
+
 def _check_texts(config: Config, where: str) -> None:
-    named = {"calibration": config.calibration.text, "parity": config.parity.text}
-    paths = {section: user_path(text) for section, text in named.items() if text is not None}
+    prompt = config.benchmark.prompt
+    named = {"calibration.text": config.calibration.text, "parity.text": config.parity.text}
+    if prompt not in BUILT_IN_PROMPTS:
+        named["benchmark.prompt"] = prompt
+        if not user_path(prompt).exists():
+            raise AssayError(
+                f"{where}: benchmark.prompt: {prompt} is neither a file nor a built-in prompt. "
+                + suggest(prompt, BUILT_IN_PROMPTS)
+            )
+    paths = {key: user_path(text) for key, text in named.items() if text is not None}
     texts = {}
-    for section, path in paths.items():
-        with _at(where, f"{section}.text"):
+    for key, path in paths.items():
+        with _at(where, key):
             if path.suffix.lower() in (".jsonl", ".json", ".csv", ".parquet"):
                 raise AssayError(f"{path} is not plain text. Save its text as a .txt file.")
-            texts[section] = read_text(path)
-            if not texts[section].strip():
-                raise AssayError(f"{path} is empty. Add text, or leave text out.")
-    if len(texts) == 2 and texts["calibration"] == texts["parity"]:
+            texts[key] = read_text(path)
+            if not texts[key].strip():
+                raise AssayError(f"{path} is empty. Add text, or leave {key.split('.')[1]} out.")
+    if "parity.text" in texts and texts.get("calibration.text") == texts["parity.text"]:
         raise AssayError(
             f"{where}: parity.text: it is the calibration text, which would flatter GPTQ. "
             "Use different texts."
@@ -81,11 +141,11 @@ def _check_model(config: Config, name: str, architecture: Architecture, where: s
             f"needs a multiple of {_ONNX_HEAD_MULTIPLE}"
         )
     for key, variant in config.variants_of(name).items():
-        if no_onnx and variant.runtime == "onnxruntime":
+        if no_onnx and (variant.runtime, variant.route) == ("onnxruntime", "assay"):
             raise AssayError(f"{where}: variants.{key}.runtime: {no_onnx}. Use openvino.")
     recipes = {key: v.recipe for key, v in config.variants_of(name).items() if v.recipe}
     for key, recipe in recipes.items():
-        with _at(where, f"variants.{key}.group_size"):
+        with _at(where, f"variants.{key}.precision"):
             choose_group_size(architecture, recipe.bits, recipe.group_size)
     calibrates = any(recipe.method == "gptq" for recipe in recipes.values())
     for key, section in (("parity", config.parity), ("calibration", config.calibration)):

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,20 @@ from typing import Any
 from assay import layout
 from assay.artifact import write_text
 from assay.config.loading import load_config, origin
+from assay.config.settings import DEFAULT
 from assay.errors import AssayError, redact
 from assay.report.grid import subjects
 from assay.report.rows import Failures, load, summary_row
 from assay.report.tables import write_report, write_summary
 from assay.workflow.engine import Engine, FailedJob
 from assay.workflow.job import failure_in
-from assay.workflow.preflight import check_hub, check_local
+from assay.workflow.preflight import (
+    check_conda,
+    check_hub,
+    check_local,
+    check_options,
+    refuse_optimum,
+)
 from assay.workflow.specs import Specs
 
 # An input of the tables that is rewritten after each run with a bad row. Snakemake would
@@ -25,27 +32,43 @@ from assay.workflow.specs import Specs
 _UNSETTLED = Path("results/.unsettled")
 _METADATA = Path("results/.metadata")  # so that a copy of results/ alone is a whole cache
 
+_SESSION_RULES = ("parity", "benchmark", "profile")
 _TABLES = {Path(layout.SUMMARY): write_summary, Path(layout.REPORT): write_report}
 
 
 class Run:
-    def __init__(self, workflow: Any) -> None:
+    def __init__(self, workflow: Any, root: str) -> None:
+        """`root` is the Snakefile's folder."""
         self._engine = Engine(workflow)
         files, overrides = self._engine.config_files(), self._engine.config_overrides()
         self._where = origin(files, overrides)
         with _without_traceback():
             self.config = load_config(files, overrides)
             check_local(self.config, self._where)
-            self.specs = Specs(self.config)
+            self.specs = Specs(self.config, Path(root, "envs"))
+            if self._engine.deploys_with_conda():
+                check_conda(self.config, self._where)
         self._engine.limit_machine()
         self._engine.keep_metadata_in(_METADATA)
 
     def unsettled(self) -> list[str]:
         return [str(_UNSETTLED)] if _UNSETTLED.exists() else []
 
-    def start(self) -> None:
+    def trial(self, stage: str, wildcards: Mapping[str, str]) -> str:
         with _without_traceback():
-            check_hub(self.config, self._engine.models_to_download(), self._where)
+            return self.specs.trial(stage, **dict(wildcards.items()))
+
+    def parity(self, wildcards: Mapping[str, str]) -> str:
+        with _without_traceback():
+            return self.specs.parity(**dict(wildcards.items()))
+
+    def start(self) -> None:
+        to_run = self._engine.to_run
+        with _without_traceback():
+            if not self._engine.deploys_with_conda():
+                refuse_optimum(to_run("variant", "optimum"), self._where)
+            check_options(self.config, to_run("variant", *_SESSION_RULES), self._where)
+            check_hub(self.config, to_run("model", "download"), self._where)
 
     def finish(self) -> None:
         """Write the tables that failed jobs held back, list what went wrong, and exit if any."""
@@ -70,7 +93,9 @@ class Run:
             if subject.parity in wanted
         ]
         return [
-            f"over_limit: {row['variant']} of {row['model']} on {row['device']}: {row['reason']}"
+            f"over_limit: {row['variant']} of {row['model']} on {row['device']}"
+            + ("" if row["settings"] == DEFAULT else f" with {row['settings']}")
+            + f": {row['reason']}"
             for row in rows
             if row["status"] == "over_limit"
         ]

@@ -12,10 +12,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from assay.config import Calibration, Config, Parity, Point, Recipe
+from assay.config import Calibration, Config, Parity, Point, Recipe, Settings
+from assay.config.schema import BUILT_IN_PROMPTS
 from assay.config.text import user_path
+from assay.errors import AssayError
 from assay.model.files import companions, weight_files
 from assay.runtimes import RUNTIMES
+from assay.runtimes.foreign import find_graph
 from assay.workflow.fingerprint import fingerprint
 
 SAMPLER = Recipe(method="rtn", bits=8)  # the build that writes the built-in texts
@@ -32,8 +35,10 @@ def settings_of(spec: str) -> dict[str, Any]:
 
 
 class Specs:
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, environments: Path) -> None:
+        self.config, self._environments = config, environments
+        self.optimum_script = environments / "optimum_export.py"
+        self.settings = {name: self._settings(name) for name in config.variants}
         recipes = [SAMPLER, *(variant.recipe for variant in config.variants.values())]
         self.recipes = {recipe.name: recipe for recipe in recipes if recipe}
         self._sources = {name: self._source(name) for name in config.models}
@@ -66,40 +71,82 @@ class Specs:
 
     def variant(self, model: str, name: str) -> str:
         variant = self.config.variants[name]
+        if variant.route == "optimum":
+            return _spec("foreign_variant", variant.resolved, [self.optimum(model, name)])
+        if variant.path is not None:
+            files = sorted(find_graph(user_path(variant.path), variant.runtime).parent.iterdir())
+            stamp = _stamp(file for file in files if file.is_file())
+            return _spec("foreign_variant", variant.resolved, [self.source(model), stamp])
         recipe = variant.recipe
         after = [self.weights(model, recipe.name) if recipe else self.source(model)]
         if variant.runtime == "onnxruntime":
             after.append(self.graph(model))
         elif variant.runtime == "openvino":
             after.append(self.openvino_tokenizer(model))
-        # Resolved, so that writing out a fixed default changes nothing.
-        settings = {
-            "runtime": variant.runtime,
-            "precision": variant.precision,
-            "activations": variant.resolved_activations,
-            **(recipe.model_dump(exclude={"bits"}) if recipe else {}),
-        }
+        settings = variant.resolved | (recipe.model_dump(exclude={"bits"}) if recipe else {})
         return _spec(_VARIANT_STAGES[variant.runtime], settings, after)
+
+    def optimum(self, model: str, name: str) -> str:
+        files = [self.optimum_environment(name), self.optimum_script]
+        texts = [file.read_text(encoding="utf-8") for file in files]
+        after = _digest([self.source(model), *texts])
+        return json.dumps({"settings": self.config.variants[name].resolved, "after": after})
+
+    def optimum_environment(self, name: str) -> Path:
+        is_onnx = self.config.variants[name].runtime == "onnxruntime"
+        return self._environments / ("optimum.yaml" if is_onnx else "optimum-intel.yaml")
+
+    def prompts(self, model: str) -> str:
+        prompt = self.config.benchmark.prompt
+        stamp = _stamp([] if prompt in BUILT_IN_PROMPTS else [user_path(prompt)])
+        return _spec("prompts", {"prompt": prompt}, [self.source(model), stamp])
 
     def reference(self, model: str) -> str:
         return _spec("reference", {}, [self.texts(model, "parity")])
 
-    def parity(self, model: str, variant: str) -> str:
-        return _spec("parity", {}, [*self._running(model, variant), self.reference(model)])
+    def parity(self, model: str, variant: str, device: str, settings: str) -> str:
+        after = [*self._running(model, variant), self.reference(model)]
+        return _spec("parity", self.chosen(variant, settings).for_parity.chosen, after)
 
-    def benchmark(self, model: str, variant: str, device: str, batch: str, sequence: str) -> str:
+    def trial(
+        self, stage: str, model: str, variant: str, device: str, settings: str, **sizes: str
+    ) -> str:
+        """For the stages `benchmark` and `profile`. `sizes` are the batch and the sequence."""
         shared = self.config.benchmark.model_dump(include={"new_tokens", "warmup", "runs"})
-        point = Point.model_validate(
-            shared | {"device": device, "batch": batch, "sequence": sequence}
-        )
-        return _spec("benchmark", point.model_dump(), self._running(model, variant))
+        after = self._running(model, variant)
+        if self.config.benchmark.prompt != "synthetic":
+            after.append(self.prompts(model))
+        if stage == "profile":
+            shared |= {"warmup": 1, "runs": 1}
+            runtime = RUNTIMES[self.config.variants[variant].runtime]
+            after.append(fingerprint(runtime.module("profiler")))
+        point = Point.model_validate(shared | sizes | {"device": device})
+        chosen = self.chosen(variant, settings).chosen
+        return _spec(stage, {"point": point.model_dump(), "settings": chosen}, after)
+
+    def chosen(self, variant: str, settings: str) -> Settings:
+        """The runtime settings that an id in a target's path stands for."""
+        known = self.settings[variant]
+        if settings not in known:
+            raise AssayError(
+                f"{variant} has no settings {settings}. Use one of: {', '.join(known)}."
+            )
+        return known[settings]
 
     def table(self, with_grid: bool) -> str:
         settings = self.config.model_dump(exclude=None if with_grid else {"benchmark": _GRID_KEYS})
         # Not sorted, because the rows follow the config's order.
-        limits = [self.config.limits_of(v).model_dump_json() for v in self.config.variants.values()]
+        limits = [
+            self.config.limits_of(variant, chosen).model_dump_json()
+            for variant in self.config.variants.values()
+            for chosen in self.config.settings_of(variant)
+        ]
         spec = {"settings": settings, "code": fingerprint("assay.report.tables")}
         return json.dumps(spec | {"after": _digest(limits)})
+
+    def _settings(self, variant: str) -> dict[str, Settings]:
+        swept = self.config.settings_of(self.config.variants[variant])
+        return {s.id: s for s in (*swept, *(s.for_parity for s in swept), Settings())}
 
     def _source(self, name: str) -> str:
         model = self.config.models[name]
@@ -117,7 +164,7 @@ class Specs:
         return [self.variant(model, variant), fingerprint(runtime.session_module), *versions]
 
 
-_GRID_KEYS = {"batch", "sequence", "new_tokens", "warmup", "runs"}
+_GRID_KEYS = {"batch", "sequence", "prompt", "new_tokens", "warmup", "runs"}
 _version = cache(metadata.version)
 
 

@@ -48,9 +48,9 @@ class _Binder(Builder):
         if not isinstance(table, QuantizedWeight):
             return self._widen(self.op("Gather", self._floats(self._embedding, table), tokens))
         blocks, scales, zero_points = self._quantized(self._embedding, table)
-        return self.op(
+        rows = self.op(
             "GatherBlockQuantized",
-            self.op("Reshape", blocks, self.constant(table.packed.shape)),
+            self.op("Reshape", blocks, self.constant([table.shape[0], -1])),
             tokens,
             scales,
             zero_points,
@@ -60,6 +60,9 @@ class _Binder(Builder):
             gather_axis=0,
             quantize_axis=1,
         )
+        if table.shape[1] % table.group_size == 0:
+            return rows
+        return self.op("Slice", rows, *(self.constant([n]) for n in (0, table.shape[1], -1)))
 
     def product(self, x: ir.Value, names: list[str]) -> ir.Value:
         """`x` times the named matrices, stacked."""
@@ -107,7 +110,7 @@ class _Binder(Builder):
     def _quantized(
         self, name: str, weight: QuantizedWeight
     ) -> tuple[ir.Value, ir.Value, ir.Value | None]:
-        blocks = self.store(name, weight.packed.reshape(*weight.scales.shape, -1))
+        blocks = self.store(name, weight.blocks)
         # The scales are exact in fp16, and the runtime folds this Cast on loading.
         scales = self.cast(self.store(f"{name}.scales", weight.scales), ir.DataType.FLOAT)
         if weight.zero_points is None:

@@ -6,7 +6,8 @@ DATA = "model.onnx.data"  # the weights of both
 
 INPUT_IDS = "input_ids"
 ATTENTION_MASK = "attention_mask"
-POSITION_IDS = "position_ids"  # the portable graph only
+POSITION_IDS = "position_ids"  # the portable graph, and most other tools'
+USE_CACHE_BRANCH = "use_cache_branch"  # optimum's merged graphs
 LOGITS = "logits"
 
 

@@ -1,18 +1,22 @@
 """Run an ONNX variant with IO binding, on one buffer for the past and the present cache."""
 
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 from numpy.typing import NDArray
-from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from assay.artifact import read_manifest
+from assay.model.architecture import read_architecture
 from assay.runtimes.onnx import interface
+from assay.runtimes.onnx.growing import GrowingCacheSession
+from assay.runtimes.onnx.loading import TYPES, describe, load
 from assay.session import Logits, Rows, Session, SessionSettings
 
-_PROVIDERS = {"cpu": "CPUExecutionProvider"}
+# GroupQueryAttention scores every new token against every other, hidden or not. In chunks it skips
+# most hidden pairs, and the activations stay in the processor's cache.
+_PROMPT_CHUNK = 128
 
 
 class OnnxSession(Session):
@@ -20,84 +24,117 @@ class OnnxSession(Session):
 
     def __init__(self, folder: Path, settings: SessionSettings) -> None:
         super().__init__(settings)
-        self._folder = folder
-        self._settings = settings
+        self._folder, self._settings = folder, settings
+        self._architecture = read_architecture(folder)
+        self._foreign = read_manifest(folder).get("graph")
+        chunk = settings.chosen.prompt_chunk
+        self._chunk = _PROMPT_CHUNK if chunk is None else chunk
+        self._file = ""
         self._load(all_positions=False)
-        past = self._session.get_inputs()[2:]
-        _, self._kv_heads, _, self._head_dim = past[0].shape
-        self._layers = len(past) // 2
-        self._dtype = np.float16 if past[0].type == "tensor(float16)" else np.float32
-        self._vocabulary = self._session.get_outputs()[0].shape[-1]
-        self._columns = np.arange(self.capacity)
         self._allocate(batch=0)
 
     def describe(self) -> dict[str, str]:
-        provider = _PROVIDERS[self._settings.device]
-        fp16 = self._dtype == np.float16
-        described = {"provider": provider, "cache_precision": "fp16" if fp16 else "fp32"}
-        if read_manifest(self._folder)["settings"]["precision"].startswith("int"):
-            return described | {"compute": "int8", "accuracy_level": "4"}
-        native = fp16 and any(
-            (kernel.provider, kernel.op_name) == (provider, "MatMul")
-            and "tensor(float16)" in kernel.type_constraints["T"]
-            for kernel in get_all_opkernel_def()
-        )
-        return described | {"compute": "fp16" if native else "fp32"}
+        described = describe(self.native, self._folder, self._settings)
+        return described | {"prompt_chunk": str(self._chunk)}
 
     def _run(self, rows: Rows, past: list[int], all_positions: bool) -> Logits:
-        if all_positions != self._all_positions:
-            self._load(all_positions)
         batch, width = len(rows), max(map(len, rows))
+        if width == 1 and past == self._ready_after and not all_positions:
+            return self._next_tokens(rows, past)
+        self._load(all_positions)
         if batch != self._cache.shape[2]:
             self._allocate(batch)
         logits = self._last_logits
         if all_positions:
-            logits = np.empty((batch, width, self._vocabulary), np.float32)
-        if width == 1 or not any(past):
+            logits = np.empty((batch, width, logits.shape[2]), np.float32)
+        chunk = self._chunk or width
+        if all_positions and not self._gives_all:
+            chunk = 1
+        # Another tool's pruned head takes the last column, even if that is padding.
+        may_pad = self._gives_all or not self._foreign or min(map(len, rows)) == width
+        if width == 1 or (width <= chunk and may_pad and not any(past)):
             self._step(range(batch), rows, past, logits)
-        else:
-            # On top of a cache, the operator takes several new tokens for one row only.
-            for index, row in enumerate(rows):
-                own = logits[index : index + 1, : len(row)]
-                self._step(range(index, index + 1), [row], [past[index]], own)
+            return logits
+        # On top of a cache, the operator takes several new tokens for one row only.
+        for index, row in enumerate(rows):
+            for start in range(0, len(row), chunk):
+                piece = row[start : start + chunk]
+                own = logits[index : index + 1]
+                own = own[:, start : start + len(piece)] if all_positions else own
+                self._step(range(index, index + 1), [piece], [past[index] + start], own)
         return logits
 
     def _unpad(self, logits: Logits, length: int) -> Logits:
         return logits[:length]
 
     def _load(self, all_positions: bool) -> None:
-        # The two graphs share a file but not their repacked weights, so one is loaded at a time.
+        file = interface.MODEL if all_positions else interface.LAST_LOGITS_MODEL
+        self._gives_all = all_positions
+        if self._foreign:
+            file, self._gives_all = self._foreign["file"], self._foreign["logits"] == "all"
+        if file == self._file:
+            return
+        # Our two graphs share a file but not their repacked weights, so one is loaded at a time.
         self._binding: Any = None
-        self._session: Any = None
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = self._settings.threads
-        name = interface.MODEL if all_positions else interface.LAST_LOGITS_MODEL
-        providers = [_PROVIDERS[self._settings.device]]
-        self._session = ort.InferenceSession(
-            self._folder / name, options, providers, enable_fallback=False
-        )
-        self._binding = self._session.io_binding()
-        self._all_positions = all_positions
+        self.native: Any = None
+        self.native = load(self._folder / file, self._settings)
+        self._binding, self._file = self.native.io_binding(), file
+        ports = [*self.native.get_inputs(), *self.native.get_outputs()]
+        self._types = {port.name: TYPES.get(port.type) for port in ports}
         self._bound_rows: range | None = None
+        self._ready_after: list[int] = []  # the lengths whose next step is bound already
 
     def _allocate(self, batch: int) -> None:
-        shape = (self._layers, 2, batch, self._kv_heads, self.capacity, self._head_dim)
-        self._cache: NDArray[Any] = np.zeros(shape, self._dtype)
-        self._last_logits: Logits = np.empty((batch, 1, self._vocabulary), np.float32)
-        self._bound_rows = None
+        model = self._architecture
+        shape = (len(model.layers), 2, batch, model.kv_heads, self.capacity, model.head_dim)
+        self._cache: NDArray[Any] = np.zeros(shape, self._types[interface.past(0, "key")])
+        self._last_logits: Logits = np.empty((batch, 1, model.vocabulary), np.float32)
+        self._bound_rows, self._ready_after = None, []
+
+    def _next_tokens(self, rows: Rows, past: list[int]) -> Logits:
+        """A step's weights push Python out of the processor's cache, so each call here counts."""
+        for index, cached in enumerate(past):
+            self._tokens[index, 0] = rows[index][0]
+            self._mask[index, cached] = 1
+        self._ready_after = [cached + 1 for cached in past]
+        self._call()
+        return self._last_logits
 
     def _step(self, indices: range, rows: Rows, past: list[int], logits: Logits) -> None:
         if indices != self._bound_rows:
             self._bind_cache(indices)
-        tokens = np.zeros((len(rows), max(map(len, rows))), np.int64)
-        for padded, row in zip(tokens, rows, strict=True):
+        batch, width = len(rows), max(map(len, rows))
+        self._tokens = np.zeros((batch, width), self._types[interface.INPUT_IDS])
+        for padded, row in zip(self._tokens, rows, strict=True):
             padded[: len(row)] = row
+        self._binding.bind_input(interface.INPUT_IDS, *_buffer(self._tokens))
         lengths = [cached + len(row) for cached, row in zip(past, rows, strict=True)]
-        mask = (self._columns[: max(lengths)] < np.array(lengths)[:, None]).astype(np.int64)
-        self._binding.bind_cpu_input(interface.INPUT_IDS, tokens)
-        self._binding.bind_cpu_input(interface.ATTENTION_MASK, mask)
-        self._binding.bind_output(interface.LOGITS, *_buffer(logits))
-        self._session.run_with_iobinding(self._binding)
+        # With the same shapes in every token step, the runtime plans its memory once.
+        columns = np.arange(self.capacity if width == 1 else max(lengths))
+        self._mask = np.greater.outer(lengths, columns).astype(
+            self._types[interface.ATTENTION_MASK]
+        )
+        self._binding.bind_input(interface.ATTENTION_MASK, *_buffer(self._mask))
+        if kind := self._types.get(interface.POSITION_IDS):
+            positions: NDArray[Any] = np.add.outer(past, np.arange(width)).astype(kind)
+            self._binding.bind_input(interface.POSITION_IDS, *_buffer(positions))
+
+        shape = (batch, width if self._gives_all else 1, logits.shape[2])
+        direct = (shape, self._types[interface.LOGITS]) == (logits.shape, np.float32)
+        given = logits if direct else np.empty(shape, self._types[interface.LOGITS])
+        self._binding.bind_output(interface.LOGITS, *_buffer(given))
+        self._call()
+        if given.shape != logits.shape:
+            logits[:, 0] = given[range(batch), [len(row) - 1 for row in rows]]
+        elif not direct:
+            logits[:] = given
+        reusable = width == 1 and given is self._last_logits and not kind
+        self._ready_after = lengths if reusable else []
+
+    def _call(self) -> None:
+        start = time.perf_counter()
+        self.native.run_with_iobinding(self._binding)
+        self._count_call(start)
 
     def _bind_cache(self, indices: range) -> None:
         for layer, pair in enumerate(self._cache):
@@ -109,9 +146,11 @@ class OnnxSession(Session):
 
 
 def _buffer(array: NDArray[Any]) -> tuple[Any, ...]:
-    """A contiguous array as the binding takes it, with no copy."""
+    """A contiguous array as the binding takes it, with no copy. It must outlive the call."""
     return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
 
 
 def open_session(folder: Path, settings: SessionSettings) -> Session:
+    if read_manifest(folder).get("graph", {}).get("cache") == "growing":
+        return GrowingCacheSession(folder, settings)
     return OnnxSession(folder, settings)

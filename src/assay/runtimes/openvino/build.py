@@ -15,6 +15,7 @@ from openvino.op.util import Variable, VariableInfo
 from assay.model.architecture import Linear
 from assay.model.checkpoint import Checkpoint, to_fp16
 from assay.model.decoder import decoder
+from assay.model.groups import dividing_group_size
 from assay.runtimes.openvino import interface
 from assay.runtimes.openvino.constants import float_constant, quantized_constant
 from assay.weights import QuantizedWeight
@@ -32,6 +33,7 @@ def write_openvino(
     logits.output(0).set_names({"logits"})
     name = checkpoint.architecture.model_type
     model = ov.Model([ops.result(logits)], builder.assignments, builder.parameters, name)
+    group_size = group_size and dividing_group_size(checkpoint.architecture, group_size)
     for key, value in interface.runtime_options(precision, group_size).items():
         model.set_rt_info(value, ["runtime_options", key])
     ov.save_model(model, folder / interface.MODEL, compress_to_fp16=False)
@@ -77,6 +79,9 @@ class _StatefulOps:
         return ops.multiply(self._vector(weight), normed)
 
     def linear(self, x: ov.Node, *projections: Linear) -> Sequence[ov.Node]:
+        if len(projections) == 2:
+            # Apart, the gate's matmul takes in its activation and a prompt is spared a split.
+            return [self.linear(x, linear)[0] for linear in projections]
         y = ops.matmul(x, self._matrix(*(linear.weight for linear in projections)), False, True)
         if projections[0].has_bias:
             y = ops.add(y, self._vector(*(linear.bias for linear in projections)))

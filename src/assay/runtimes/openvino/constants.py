@@ -28,6 +28,7 @@ def float_constant(array: NDArray[Any]) -> ov.Node:
 
 def quantized_constant(weight: QuantizedWeight) -> ov.Node:
     """An fp32 `[outputs, inputs]` value that MatMul and Gather decompress as they read it."""
+    weight = weight.with_dividing_groups()
     groups = weight.scales.shape
     integers = _integers(weight.packed, [*groups, weight.group_size], weight.bits)
     if weight.zero_points is None:

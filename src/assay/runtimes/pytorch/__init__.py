@@ -1,1 +1,1 @@
-"""transformers in eager mode: the baseline."""
+"""transformers, eager or compiled: the baseline."""

@@ -1,6 +1,8 @@
-"""Run the source checkpoint as transformers does by default, in fp32."""
+"""Run the source checkpoint in transformers, eagerly."""
 
+import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import (
@@ -10,45 +12,59 @@ from transformers import (
     DynamicCache,
 )
 
+from assay.artifact import read_manifest
 from assay.model.families import FAMILIES
 from assay.runtimes.padding import Integers, LeftPaddedSession
 from assay.session import Logits, Session, SessionSettings
 
 # transformers imports a family's code on first use. That takes seconds, and is not load time.
 _IMPORTED = [MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[name]] for name in FAMILIES]
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class PyTorchSession(LeftPaddedSession):
     def __init__(self, folder: Path, settings: SessionSettings) -> None:
         super().__init__(settings)
         torch.set_num_threads(settings.threads)
+        self._precision: str = read_manifest(folder)["settings"]["precision"]
+        start = time.perf_counter()
         self._model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            folder, dtype=_TYPES[self._precision], use_safetensors=True, trust_remote_code=False
         ).eval()
-        self._clear_cache()
+        self.load_times["read_ms"] = (time.perf_counter() - start) * 1000
+        # Given the config, it would obey a `sliding_window` key that the model itself ignores.
+        self._cache: Any = DynamicCache()
 
     def describe(self) -> dict[str, str]:
-        return {"compute": "fp32", "attention": self._model.config._attn_implementation}
+        attention = self._model.config._attn_implementation
+        return {"compute": self._precision, "attention": attention, "compile": "false"}
 
     def _forward(self, tokens: Integers, mask: Integers, positions: Integers, keep: int) -> Logits:
         with torch.inference_mode():
-            output = self._model(
-                torch.from_numpy(tokens),
-                torch.from_numpy(mask),
-                torch.from_numpy(positions),
-                self._cache,  # by position: transformers 5 has had two names for it
-                use_cache=True,
-                logits_to_keep=keep,
-            )
-        return output.logits.numpy()
+            return self._logits(
+                *map(torch.from_numpy, (tokens, mask, positions)), keep=keep
+            ).numpy()
+
+    def _logits(
+        self, tokens: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, *, keep: int
+    ) -> torch.Tensor:
+        # The cache goes by position: transformers 5 has had two names for it.
+        output = self._model(
+            tokens, mask, positions, self._cache, use_cache=True, logits_to_keep=keep
+        )
+        return output.logits.float()
 
     def _clear_cache(self) -> None:
-        # Given the config, it would obey a `sliding_window` key that the model itself ignores.
         self._cache = DynamicCache()
 
     def _crop_cache(self, columns: int, cached: int) -> None:
-        self._cache.crop(columns - cached)
+        with torch.inference_mode():
+            self._cache.crop(columns - cached)
 
 
 def open_session(folder: Path, settings: SessionSettings) -> Session:
+    if settings.chosen.compile:
+        from assay.runtimes.pytorch.compiled import CompiledSession
+
+        return CompiledSession(folder, settings)
     return PyTorchSession(folder, settings)

@@ -1,0 +1,145 @@
+"""A variant: its runtime and precision, and the route by which it is made."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import model_validator
+
+from assay.config.base import AnyCase, Count, KeyProblem, Section, Several
+from assay.config.limits import Limits
+from assay.config.settings import Sweep
+
+GROUP_SIZES = (16, 32, 64, 128, 256)  # what ONNX Runtime's fast kernels take
+BITS = {"int8": 8, "int4": 4}
+
+Runtime = Annotated[Literal["pytorch", "onnxruntime", "openvino"], AnyCase]
+Precision = Annotated[Literal["fp32", "bf16", "fp16", "int8", "int4"], AnyCase]
+Activations = Annotated[Literal["fp32", "fp16"], AnyCase]
+Method = Annotated[Literal["rtn", "gptq"], AnyCase]
+Exporter = Annotated[Literal["assay", "optimum"], AnyCase]
+Device = Annotated[Literal["cpu"], AnyCase]
+
+
+class Recipe(Section):
+    """How weights are quantized. Variants with the same recipe share the result."""
+
+    method: Method
+    bits: int
+    group_size: int | None = None
+    symmetric: bool = False
+    clip_search: bool = True
+
+    @property
+    def name(self) -> str:
+        parts = [self.method, f"int{self.bits}"]
+        parts += [f"g{self.group_size}"] if self.group_size else []
+        parts += ["sym"] if self.symmetric else []
+        parts += [] if self.clip_search else ["noclip"]
+        return "-".join(parts)
+
+
+class Variant(Section):
+    runtime: Runtime
+    precision: Precision
+    """The weights' precision."""
+    activations: Activations | None = None
+    method: Method | None = None
+    group_size: Count | None = None
+    symmetric: bool | None = None
+    clip_search: bool | None = None
+    exporter: Exporter | None = None
+    path: str | None = None
+    """A ready-made ONNX or OpenVINO model from another tool: its folder, or its graph file."""
+    settings: Sweep = Sweep()
+    limits: Limits | None = None
+    models: Several[str] | None = None
+    """The models that this variant applies to; all if left out."""
+    devices: Several[Device] | None = None
+    """The devices that this variant runs on; those of `benchmark.devices` if left out."""
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        self._check_route()
+        self.settings.check_for(self.runtime, self.resolved_activations)
+        if self.precision not in BITS:
+            for key in self._quantizer_keys():
+                raise KeyProblem(key, f"{self.precision} is not quantized. Leave {key} out.")
+            if any(self.settings.activation_group_size or ()):
+                raise KeyProblem(
+                    "settings.activation_group_size",
+                    "OpenVINO rounds activations for int8 and int4 weights only. Leave it out.",
+                )
+        if self.group_size not in (None, *GROUP_SIZES):
+            raise KeyProblem(
+                "group_size",
+                f"{self.group_size} has no fast kernel. "
+                f"Use one of {', '.join(map(str, GROUP_SIZES))}, or leave group_size out.",
+            )
+        if self.activations == "fp16" and self.precision == "fp32":
+            raise KeyProblem(
+                "activations", "fp16 would round the fp32 weights too. Leave activations out."
+            )
+        return self
+
+    def _check_route(self) -> None:
+        unused: tuple[str, ...] = ()
+        if self.runtime == "pytorch":
+            if self.precision in BITS:
+                raise KeyProblem(
+                    "precision",
+                    "pytorch runs in fp32, bf16 or fp16. Use one, or onnxruntime or openvino.",
+                )
+            unused = ("exporter", "path", "activations")
+            why = "pytorch runs the model's own checkpoint in one precision"
+        elif self.precision == "bf16":
+            raise KeyProblem(
+                "precision",
+                "only pytorch takes bf16 weights. Use fp16; openvino can then compute in bf16 "
+                "with settings: {inference_precision: bf16}.",
+            )
+        elif self.path is not None:
+            unused = ("exporter", "activations", *self._quantizer_keys())
+            why = "a ready-made model is used as it is"
+        elif self.exporter == "optimum":
+            if self.precision in BITS:
+                raise KeyProblem(
+                    "precision",
+                    "exporter: optimum gives fp32 or fp16. To measure optimum's own quantization, "
+                    "run optimum-cli and name its folder in path.",
+                )
+            unused, why = ("activations",), "optimum chooses them"
+        for key in unused:
+            if getattr(self, key) is not None:
+                raise KeyProblem(key, f"{why}. Leave {key} out.")
+
+    def _quantizer_keys(self) -> dict[str, Any]:
+        keys = {"method", "group_size", "symmetric", "clip_search"}
+        return self.model_dump(include=keys, exclude_none=True)
+
+    @property
+    def route(self) -> str:
+        """What makes its graph: `assay`, `optimum` or `ready-made`."""
+        return "ready-made" if self.path is not None else self.exporter or "assay"
+
+    @property
+    def recipe(self) -> Recipe | None:
+        if self.precision not in BITS or self.route != "assay":
+            return None
+        defaults = {"method": "rtn", "bits": BITS[self.precision]}
+        return Recipe.model_validate(defaults | self._quantizer_keys())
+
+    @property
+    def resolved_activations(self) -> Activations:
+        is_onnx_fp16 = (self.runtime, self.precision) == ("onnxruntime", "fp16")
+        return self.activations or ("fp16" if is_onnx_fp16 else "fp32")
+
+    @property
+    def resolved(self) -> dict[str, str]:
+        """What decides its folder beside the recipe, so that writing out a default changes none."""
+        keys: dict[str, str] = {"runtime": self.runtime, "precision": self.precision}
+        if self.route == "optimum":
+            return keys | {"exporter": "optimum"}
+        if self.path is not None:
+            return keys | {"path": self.path}
+        if self.runtime == "pytorch":
+            return keys
+        return keys | {"activations": self.resolved_activations}

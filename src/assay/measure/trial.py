@@ -1,0 +1,54 @@
+"""One variant, with one set of runtime settings, at one grid point."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from assay.config import Point, Settings
+from assay.measure.machine import logical_cpus
+from assay.measure.prompts import prompts_for
+from assay.model.architecture import read_architecture
+from assay.runtimes import open_session
+from assay.session import Rows, Session, SessionSettings
+
+
+class Trial(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    variant: Path
+    point: Point
+    cores: int  # the job's, which are its threads unless the settings say otherwise
+    settings: Settings = Settings()
+    text: Path | None = None  # the prompts' artifact; none for synthetic prompts
+
+    @property
+    def threads(self) -> int:
+        return self.settings.threads or (
+            logical_cpus() if self.settings.hyper_threading else self.cores
+        )
+
+    def obstacle(self) -> str | None:
+        """Why it cannot run."""
+        context, point = read_architecture(self.variant).context, self.point
+        if point.sequence + point.new_tokens > context:
+            return (
+                f"{point.sequence} prompt and {point.new_tokens} new tokens exceed the model's "
+                f"context of {context}."
+            )
+        if self.threads > logical_cpus():
+            return f"{self.threads} threads exceed the {logical_cpus()} CPUs that it may use."
+        return None
+
+    def prompts(self) -> Rows:
+        return prompts_for(self.point, read_architecture(self.variant).vocabulary, self.text)
+
+    def open(self, scratch: Path, profile: bool = False) -> Session:
+        """A session that has nothing left to compile."""
+        point = self.point
+        capacity = point.sequence + point.new_tokens - 1
+        settings = SessionSettings(
+            point.device, self.threads, capacity, self.settings, scratch, profile
+        )
+        session = open_session(self.variant, settings)
+        session.prepare(point.batch)
+        return session

@@ -1,0 +1,51 @@
+"""Models that other tools made: finding the graph, and checking that it fits the source model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from assay.errors import AssayError
+from assay.model.architecture import Architecture
+
+_GRAPHS = {"onnxruntime": (".onnx", "model.onnx"), "openvino": (".xml", "openvino_model.xml")}
+
+
+@dataclass(frozen=True)
+class Foreign:
+    files: dict[str, int]  # the graph and its weights, each with the fewest bytes it must have
+    precisions: set[str]  # of the matrices that it holds
+    graph: dict[str, Any]  # what its session needs to know; kept in the manifest
+
+
+def find_graph(path: Path, runtime: str) -> Path:
+    """`path` is the graph file, or a folder with the usual one or with only one."""
+    suffix, usual = _GRAPHS[runtime]
+    if not path.exists():
+        raise AssayError(f"{path} does not exist. Check the path, which starts from {Path.cwd()}.")
+    if not path.is_dir():
+        if path.suffix.lower() != suffix:
+            raise AssayError(f"{runtime} needs a {suffix} file, not {path.name}. Name one.")
+        return path
+    if (path / usual).is_file():
+        return path / usual
+    files = sorted(file for file in path.iterdir() if file.suffix.lower() == suffix)
+    graphs = [file for file in files if file.is_file() and "tokenizer" not in file.name.lower()]
+    if not graphs:
+        raise AssayError(
+            f"{path} holds no {suffix} model. Name the folder that does, or change runtime."
+        )
+    if len(graphs) > 1:
+        names = ", ".join(graph.name for graph in graphs)
+        raise AssayError(f"{path} holds several models: {names}. Name one of these files.")
+    return graphs[0]
+
+
+def check_sizes(path: Path, architecture: Architecture, **found: Any) -> None:
+    """A size that the graph leaves open is not checked."""
+    for name, size in found.items():
+        expected = len(architecture.layers) if name == "layers" else getattr(architecture, name)
+        if isinstance(size, int) and size != expected:
+            raise AssayError(
+                f"{path} has {name} {size}, and the model has {expected}. "
+                "Name the model that it was made from in the variant's models."
+            )

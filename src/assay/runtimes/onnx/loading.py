@@ -1,0 +1,95 @@
+"""Open a graph in ONNX Runtime with a variant's settings."""
+
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as native
+
+from assay.artifact import read_manifest
+from assay.config.base import suggest
+from assay.errors import AssayError
+from assay.runtimes.onnx import interface
+from assay.session import SessionSettings
+
+PROVIDERS = {"cpu": "CPUExecutionProvider"}
+TYPES = {
+    "tensor(float)": np.float32,
+    "tensor(float16)": np.float16,
+    "tensor(int64)": np.int64,
+    "tensor(int32)": np.int32,
+    "tensor(bool)": np.bool_,
+}
+
+
+def load(graph: Path, settings: SessionSettings) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = settings.threads
+    for name, value in (settings.chosen.options or {}).items():
+        _set(options, name.lower(), value)
+    if settings.profile and settings.scratch:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(settings.scratch / "onnxruntime")
+    providers = [PROVIDERS[settings.device]]
+    return ort.InferenceSession(graph, options, providers, enable_fallback=False)
+
+
+def describe(session: Any, folder: Path, settings: SessionSettings) -> dict[str, str]:
+    manifest, provider = read_manifest(folder), PROVIDERS[settings.device]
+    cache = next(port for port in session.get_inputs() if port.name == interface.past(0, "key"))
+    fp16 = TYPES[cache.type] is np.float16
+    described = {"provider": provider, "cache_precision": "fp16" if fp16 else "fp32"}
+    if "graph" in manifest:
+        rounds = manifest["graph"]["rounds_activations"]
+    else:
+        rounds = manifest["settings"]["precision"].startswith("int")
+    if rounds:
+        return described | {"compute": "int8"}
+    has_kernel = fp16 and any(
+        (kernel.provider, kernel.op_name) == (provider, "MatMul")
+        and "tensor(float16)" in kernel.type_constraints["T"]
+        for kernel in native.get_all_opkernel_def()
+    )
+    return described | {"compute": "fp16" if has_kernel else "fp32"}
+
+
+def check_option(name: str, value: str) -> None:
+    _set(ort.SessionOptions(), name.lower(), value)
+    if "." in name and not _is_config_key(name.lower()):
+        raise AssayError(
+            "this build of ONNX Runtime has no such key. Check its spelling against "
+            "onnxruntime_session_options_config_keys.h."
+        )
+
+
+def _set(options: Any, name: str, value: str) -> None:
+    """A name with a dot is a config entry; any other is an attribute of SessionOptions."""
+    if "." in name:
+        options.add_session_config_entry(
+            name, {"true": "1", "false": "0"}.get(value.lower(), value)
+        )
+        return
+    attributes = [
+        key for key, kind in vars(ort.SessionOptions).items() if isinstance(kind, property)
+    ]
+    if name not in attributes:
+        raise AssayError(f"ONNX Runtime has no such option. {suggest(name, attributes)}")
+    kind = type(getattr(options, name))
+    members = {"true": True, "false": False} if kind is bool else getattr(kind, "__members__", {})
+    choices = {key.lower(): member for key, member in members.items()}
+    try:
+        setattr(options, name, choices[value.lower()] if choices else kind(value))
+    except (KeyError, ValueError, TypeError, RuntimeError):
+        remedy = suggest(value, choices) if choices else "Write a whole number within its range."
+        raise AssayError(f"ONNX Runtime refuses the value {value!r}. {remedy}") from None
+
+
+def _is_config_key(name: str) -> bool:
+    """ONNX Runtime ignores a key that it does not know, and lists none. Its library holds them."""
+    with (
+        Path(native.__file__).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library,
+    ):
+        return library.find(b"\0" + name.encode() + b"\0") >= 0

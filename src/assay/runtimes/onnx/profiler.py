@@ -1,0 +1,39 @@
+"""ONNX Runtime's profile, which it writes for the whole session at the end."""
+
+import json
+from bisect import bisect_right
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from assay.errors import AssayError
+from assay.runtimes import profiling
+from assay.runtimes.profiling import Span, Step, timed
+
+_NODE = "_kernel_time"
+
+
+class Profiler(profiling.Profiler):
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self._steps: list[tuple[int, Step]] = []  # each with the number of its first call
+
+    def record(self, step: Callable[[], object], times: int) -> list[Step]:
+        self._steps += [(self._session.native_calls, timed(step)) for _ in range(times)]
+        return [recorded for _, recorded in self._steps[-times:]]
+
+    def finish(self) -> None:
+        events = json.loads(Path(self._session.native.end_profiling()).read_bytes())
+        calls = [event["ts"] for event in events if event["name"] == "model_run"]
+        if len(calls) < self._session.native_calls:
+            raise AssayError(
+                "ONNX Runtime's profile is full. Profile a smaller batch, sequence or new_tokens."
+            )
+        starts = [calls[first] for first, _ in self._steps]
+        for event in events:
+            # An If's time is that of the nodes in its branch, which are listed too.
+            if event["name"].endswith(_NODE) and event["args"]["op_name"] != "If":
+                at = bisect_right(starts, event["ts"]) - 1
+                name, operator = event["name"].removesuffix(_NODE), event["args"]["op_name"]
+                span = Span(name, operator, event["ts"] - starts[at], event["dur"], event["dur"])
+                self._steps[at][1].spans.append(span)

@@ -1,0 +1,54 @@
+"""Take in a graph that another tool made, unchanged, so that it is measured as ours are."""
+
+import shutil
+from pathlib import Path
+
+from assay.config import Variant
+from assay.errors import AssayError
+from assay.model.architecture import read_architecture
+from assay.runtimes.foreign import find_graph
+from assay.stages.variant import draft_variant
+
+# What the runtimes' GenAI libraries need beside the graph.
+_EXTRAS = ("genai_config.json", "openvino_tokenizer.*", "openvino_detokenizer.*")
+_MAKER = "made_by.txt"  # the versions that envs/optimum_export.py ran with
+
+_NOTES = """\
+The graph and the weights are another tool's, copied unchanged. The config and the tokenizer are
+the source model's."""
+
+
+def write_foreign_variant(variant: Variant, source: Path, made: Path, output: Path) -> None:
+    """`made` is the other tool's folder, or the graph file in it."""
+    if variant.runtime == "onnxruntime":
+        from assay.runtimes.onnx.foreign import inspect_graph
+    else:
+        from assay.runtimes.openvino.foreign import inspect_graph
+
+    graph = find_graph(made, variant.runtime)
+    foreign = inspect_graph(graph, read_architecture(source))
+    if variant.precision not in foreign.precisions:
+        held = " and ".join(sorted(foreign.precisions)) or "no"
+        raise AssayError(
+            f"{graph} holds {held} weights, and none in {variant.precision}. "
+            "Correct the variant's precision."
+        )
+    for name, size in foreign.files.items():
+        if Path(name).name != name:
+            raise AssayError(
+                f"{graph} keeps weights in {name!r}, which is not beside it. "
+                "Save it with its data in the same folder."
+            )
+        if not (graph.parent / name).is_file():
+            raise AssayError(f"{graph} keeps weights in {name}, which is missing. Copy it too.")
+        if (graph.parent / name).stat().st_size < size:
+            raise AssayError(f"{graph} keeps weights in {name}, which is cut short. Copy it again.")
+
+    extras = [path.name for pattern in _EXTRAS for path in graph.parent.glob(pattern)]
+    with draft_variant(variant, source, source, (), _NOTES, output) as draft:
+        for name in (*foreign.files, *extras):  # ONNX Runtime refuses weights behind a link
+            shutil.copyfile(graph.parent / name, draft.folder / name)
+        draft.model_files = list(foreign.files)
+        draft.manifest["graph"] = foreign.graph
+        if variant.route == "optimum":
+            draft.manifest["made_by"] = (made / _MAKER).read_text(encoding="utf-8").strip()

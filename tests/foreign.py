@@ -1,0 +1,73 @@
+"""Graphs with the interfaces that other tools give, as ready-made variants of a tiny model."""
+
+import subprocess
+import sys
+
+import onnx_ir as ir
+
+from assay.config import Variant
+from assay.model.checkpoint import Checkpoint
+from assay.runtimes.onnx.bind import bind_weights
+from assay.runtimes.onnx.graph import Builder, replace, save
+from assay.stages.foreign_variant import write_foreign_variant
+
+
+def growing(builds, folder):
+    """Standard operators, `position_ids` and a cache that is copied, as optimum's graphs have."""
+    model = ir.load(builds.exported() / "model.onnx")
+    bind_weights(model, Checkpoint(builds.source), folder / "weights.bin", fp16=False)
+    save(model, folder / "decoder.onnx")
+    return model
+
+
+def shared(builds, folder):
+    """GroupQueryAttention and every position's logits, as GenAI's builder gives by default."""
+    model = ir.load(builds.optimized() / "model.onnx")
+    bind_weights(model, Checkpoint(builds.source), folder / "weights.bin", fp16=False)
+    save(model, folder / "decoder.onnx")
+    return model
+
+
+def _pruned(make):
+    """With the last column's logits only, even where that is padding."""
+
+    def write(builds, folder):
+        model = make(builds, folder)
+        build, logits = Builder(model.graph), model.graph.outputs[0]
+        last = build.op("Gather", None, build.constant([-1]), axis=1)
+        replace(logits, last)
+        last.producer().replace_input_with(0, logits)
+        last.shape, logits.shape = ir.Shape([last.shape[0], 1, last.shape[2]]), None
+        save(model, folder / "decoder.onnx")
+
+    return write
+
+
+MAKERS = {
+    "foreign-growing": growing,
+    "foreign-growing-pruned": _pruned(growing),
+    "foreign-shared": shared,
+    "foreign-shared-pruned": _pruned(shared),
+}
+
+
+def genai_builder(builds, folder, precision, *options):
+    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", builds.source]
+    command += ["-o", folder, "-c", folder / "cache", "-p", precision, "-e", "cpu"]
+    subprocess.run([*command, "--extra_options", "hf_token=false", *options], check=True)
+    return folder
+
+
+def adopt(builds, path, output, runtime="onnxruntime", precision="fp32"):
+    variant = Variant(runtime=runtime, precision=precision, path=str(path))
+    write_foreign_variant(variant, builds.source, path, output)
+    return output
+
+
+def adopted(builds, maker):
+    made, output = builds.root / f"{maker}-made", builds.root / maker
+    if not output.exists():
+        made.mkdir()
+        MAKERS[maker](builds, made)
+        adopt(builds, made, output)
+    return output

@@ -1,0 +1,7 @@
+from assay.workflow.job import running
+
+with running(snakemake) as job:
+    from assay.measure.trial import Trial
+    from assay.stages.profile import profile
+
+    profile(Trial(**job.trial()), job.output)
