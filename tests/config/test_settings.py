@@ -57,9 +57,10 @@ def test_limits_follow_the_coarsest_precision_in_use(tmp_path):
         ),
         (f"{OPENVINO}, settings: {{cache_precision: bf16}}", "computes in fp32, its cache is one"),
         (
-            f"{OPENVINO}, settings: {{inference_precision: [fp32, bf16], activation_group_size: 32}}",
+            f"{OPENVINO}, settings: {{inference_precision: bf16, activation_group_size: 32}}",
             "does not round activations when it computes in bf16",
         ),
+        (f"{OPENVINO}, settings: {{model_cache: [true, false]}}", "Add paged_attention: false"),
         ("runtime: openvino, precision: bf16", "only pytorch takes bf16"),
         ("runtime: pytorch, precision: fp16, path: x", "path: pytorch runs the model's own"),
         (f"{OPENVINO}, exporter: optimum", "exporter: optimum gives fp32 or fp16"),

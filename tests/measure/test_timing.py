@@ -88,7 +88,8 @@ def test_more_threads_than_cpus_are_skipped(builds, tmp_path):
 
 @pytest.mark.parametrize("cached", [False, True])
 def test_openvino_loads_from_its_cache_only_when_asked(builds, tmp_path, cached):
-    benchmark(trial(builds.variant("openvino", "int4"), model_cache=cached), tmp_path / "p.json")
+    folder = builds.variant("openvino", "int4")
+    benchmark(trial(folder, model_cache=cached, paged_attention=False), tmp_path / "p.json")
     record = read_record(tmp_path / "p.json")
     figures = record["figures"]
     assert record["runtime_settings"]["model_cache"] == str(cached).lower()

@@ -140,7 +140,9 @@ def test_a_runtime_computes_with_exactly_the_quantized_weights(model, runtime, k
         dequantized
     )
     # Rounding the activations shows, so this also checks what the report says was computed.
-    low, high = {"int8": (3e-3, 0.03), "fp32": (0, 3e-3)}[session.describe()["compute"]]
+    # Activations share a scale in groups of the weights' size, so large groups round more coarsely.
+    most = 0.04 if keys.get("group_size") == 256 else 0.03
+    low, high = {"int8": (3e-3, most), "fp32": (0, 3e-3)}[session.describe()["compute"]]
     assert low <= error < high
 
     if runtime == "onnxruntime":

@@ -5,7 +5,6 @@ import shutil
 import onnx_ir as ir
 import openvino as ov
 import pytest
-from openvino._offline_transformations import paged_attention_transformation
 
 from assay.artifact import read_manifest
 from assay.errors import AssayError
@@ -111,10 +110,9 @@ def test_an_input_that_cannot_be_given_is_named(builds, tmp_path):
 
 
 def test_an_openvino_model_without_state_is_refused(builds, tmp_path):
-    model = ov.Core().read_model(builds.variant("openvino", "fp32") / "openvino_model.xml")
-    paged_attention_transformation(model)
-    ov.save_model(model, tmp_path / "paged.xml")
-    with pytest.raises(AssayError, match=r"no cache as its state|needs the input"):
+    tokens = ov.opset13.parameter([-1, -1], name="input_ids")
+    ov.save_model(ov.Model([ov.opset13.relu(tokens)], [tokens]), tmp_path / "stateless.xml")
+    with pytest.raises(AssayError, match="no cache as its state"):
         foreign.adopt(builds, tmp_path, tmp_path / "variant", "openvino")
 
 

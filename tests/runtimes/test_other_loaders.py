@@ -108,7 +108,7 @@ def test_paged_attention_gives_the_same_tokens(model, precision):
 
 
 def test_the_static_step_differs_in_int4_only_at_near_ties(model):
-    """Its fused kernels round differently, and int8 activations turn that into about 0.1 of a logit."""
+    """Its fused kernels round differently, which int8 activations make about 0.1 of a logit."""
     folder = model.variant("openvino", "int4")
     session = load(folder, static_step=False)
     for prompt, answer in zip(prompts(folder), ours(folder, static_step=True), strict=True):

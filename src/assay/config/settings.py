@@ -134,6 +134,12 @@ class Sweep(Section):
                 "settings.static_step",
                 "it needs paged attention. Sweep the two in separate variants.",
             )
+        if True in (self.model_cache or ()) and self.paged_attention != (False,):
+            raise KeyProblem(
+                "settings.model_cache",
+                "OpenVINO cannot read a model with paged attention back from its cache. "
+                "Add paged_attention: false.",
+            )
         for computed in self.inference_precision or (activations,):
             caches = [computed, *(["fp16"] if computed == "fp32" else []), "int8", "int4"]
             if not set(self.cache_precision or ()) <= set(caches):

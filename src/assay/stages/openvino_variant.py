@@ -13,9 +13,8 @@ from assay.stages.variant import draft_variant
 _NOTES = """\
 OpenVINO GenAI's `LLMPipeline` loads this folder as it is. Pad batches on the left.
 
-To compute as llm-assay does, pass `INFERENCE_PRECISION_HINT="{hint}"` and
-`ATTENTION_BACKEND="SDPA"`. Without the first, a CPU that has bf16 uses it. Without the second,
-another attention kernel rounds differently, which can change a close choice between two tokens."""
+To compute as llm-assay does, pass `INFERENCE_PRECISION_HINT="{hint}"`. Without it, a CPU that has
+bf16 uses that."""
 
 
 def write_openvino_variant(

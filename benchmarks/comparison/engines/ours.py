@@ -1,0 +1,33 @@
+"""A variant in llm-assay's own session and token loop."""
+
+import time
+from typing import Any
+
+from assay.artifact import versions
+from assay.config import Settings
+from assay.generate.loop import generate
+from assay.runtimes import open_session, runtime_of
+from assay.session import SessionSettings
+from comparison.engines import Generated, Rows, Setup
+
+
+class Engine:
+    def __init__(self, setup: Setup) -> None:
+        settings = SessionSettings("cpu", setup.threads, setup.capacity, Settings(**setup.options))
+        self._session = open_session(setup.folder, settings)
+        self.versions = versions(runtime_of(setup.folder).libraries)
+
+    def generate(self, prompts: Rows, new_tokens: int) -> Generated:
+        self._session.reset()
+        steps = generate(self._session, prompts)
+        start = time.perf_counter()
+        columns = [next(steps)]
+        first, native = time.perf_counter(), self._session.native_s
+        columns += [next(steps) for _ in range(new_tokens - 1)]
+        end = time.perf_counter()
+        rows = list(map(list, zip(*columns, strict=True)))
+        return Generated(first - start, end - first, rows, self._session.native_s - native)
+
+    def logits(self, row: list[int]) -> Any:
+        self._session.reset()
+        return self._session.feed_all([row])[0]

@@ -1,0 +1,68 @@
+"""optimum-intel's export with NNCF's data-free int4, run by OpenVINO GenAI's `LLMPipeline`."""
+
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino_genai
+
+from comparison.engines import Generated, Rows, Setup
+
+
+def build(source: Path, output: Path, flags: list[str]) -> None:
+    command = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "openvino"]
+    command += ["--model", str(source), "--task", "text-generation-with-past"]
+    subprocess.run([*command, "--weight-format", "int4", *flags, str(output)], check=True)
+
+
+class Engine:
+    def __init__(self, setup: Setup) -> None:
+        self._folder = setup.folder
+        self._properties = {"INFERENCE_NUM_THREADS": setup.threads} | setup.options
+        self._pipeline: Any = None
+        self._request: Any = None
+        self.versions = {n: version(n) for n in ("optimum-intel", "nncf", "openvino-genai")}
+
+    def generate(self, prompts: Rows, new_tokens: int) -> Generated:
+        if self._pipeline is None:
+            properties = dict(self._properties)
+            if properties["ATTENTION_BACKEND"] == "PA":
+                # It would answer a repeated prompt from its cache, and not compute it.
+                scheduler = openvino_genai.SchedulerConfig()
+                scheduler.enable_prefix_caching = False
+                scheduler.max_num_batched_tokens = sys.maxsize  # as the pipeline's own default
+                properties["scheduler_config"] = scheduler
+            self._pipeline = openvino_genai.LLMPipeline(self._folder, "CPU", **properties)
+        ids = np.array(prompts, np.int64)
+        tokens = openvino_genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(np.ones_like(ids)))
+        start = time.perf_counter()
+        result = self._pipeline.generate(
+            tokens, max_new_tokens=new_tokens, ignore_eos=True, do_sample=False
+        )
+        whole = time.perf_counter() - start
+        # The pipeline's own clock. It has one duration for each step after the first.
+        steps = result.perf_metrics.raw_metrics.m_new_token_times
+        decode = (steps[-1] - steps[0]) / 1000
+        assert len(steps) == new_tokens, f"{len(steps)} steps"
+        assert 0 < decode < whole
+        return Generated(whole - decode, decode, result.tokens)
+
+    def logits(self, row: list[int]) -> Any:
+        """The pipeline gives no logits, so the runtime does, with the same precisions."""
+        if self._request is None:
+            properties = {k: v for k, v in self._properties.items() if k != "ATTENTION_BACKEND"}
+            model = ov.Core().compile_model(self._folder / "openvino_model.xml", "CPU", properties)
+            self._request = model.create_infer_request()
+        self._request.reset_state()
+        inputs = {
+            "input_ids": np.array([row]),
+            "attention_mask": np.ones((1, len(row)), np.int64),
+            "position_ids": np.arange(len(row))[None],
+            "beam_idx": np.zeros(1, np.int32),
+        }
+        return self._request.infer(inputs)[0][0]

@@ -1,0 +1,36 @@
+"""Each entry's decode rate and first-token time as bars, with its KL beside its name."""
+
+from pathlib import Path
+
+from comparison.entries import ENTRIES
+from comparison.results import Estimate, Results
+
+_OURS, _PEERS = "#0b6e99", "#b0b6bb"
+
+
+def write_plot(models: list[str], output: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 6 * len(models)), layout="constrained")
+    for model, pair in zip(models, figure.subplots(len(models), 2, squeeze=False), strict=True):
+        result = Results(model)
+        names = sorted(ENTRIES, key=lambda name: Estimate.of(result.rates("short", name)).middle)
+        for row, name in enumerate(names):
+            colour = _OURS if ENTRIES[name].label.startswith("llm-assay") else _PEERS
+            prompt_rates = [512_000 / ms for ms in result.first_token_ms("long", name)]
+            for axes, samples in zip(
+                pair, (result.rates("short", name), prompt_rates), strict=True
+            ):
+                if samples:
+                    rate = Estimate.of(samples)
+                    error = [[rate.middle - rate.low], [rate.high - rate.middle]]
+                    axes.barh(row, rate.middle, xerr=error, color=colour, ecolor="#444444")
+        labels = [f"{ENTRIES[n].label}  (KL {result.quality(n)['kl_mean']:.3f})" for n in names]
+        pair[0].set_yticks(range(len(names)), labels)
+        pair[1].set_yticks([])
+        for axes, title in zip(pair, ("decoding after 128", "a prompt of 512"), strict=True):
+            axes.set(title=f"{model}: {title}", xlabel="tokens/s", ylim=(-0.7, len(names) - 0.3))
+            axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "0"}):
+        figure.savefig(output, metadata={"Date": None})

@@ -1,0 +1,71 @@
+"""Starting a worker in its engine's environment, and talking to it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, Self
+
+from assay.workflow.cores import usable_cores
+from comparison.entries import ENVIRONMENTS, PEER_ARTIFACTS, Entry
+
+INTERPRETER = "environments/{environment}.txt"  # holds the path of its Python
+
+
+def needs(engine: str) -> list[str]:
+    environment = ENVIRONMENTS.get(engine)
+    return [INTERPRETER.format(environment=environment)] if environment else []
+
+
+def _command(action: str, engine: str, **arguments: Any) -> list[str]:
+    python = next((Path(path).read_text().strip() for path in needs(engine)), sys.executable)
+    return [python, "-P", "-m", "comparison.worker", action, engine, json.dumps(arguments)]
+
+
+def worker_environment(**extra: str) -> dict[str, str]:
+    quiet = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+    return os.environ | quiet | {"PYTHONPATH": str(Path(__file__).parent.parent)} | extra
+
+
+def build_peer(name: str, source: Path, output: Path, log: Path) -> None:
+    engine, options = PEER_ARTIFACTS[name]
+    command = _command("build", engine, source=str(source), output=str(output), options=options)
+    with log.open("w") as file:
+        subprocess.run(command, env=worker_environment(), stdout=file, stderr=file, check=True)
+
+
+class Worker:
+    """It is suspended between requests, so that its threads cannot spin on another's time."""
+
+    def __init__(self, entry: Entry, folder: Path, capacity: int, log: Path) -> None:
+        self.name, self._log, threads = entry.name, log.open("a"), usable_cores()
+        setup = {"threads": threads, "capacity": capacity, "options": entry.options}
+        self._process = subprocess.Popen(
+            _command("serve", entry.engine, folder=str(folder), **setup),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=worker_environment(OMP_NUM_THREADS=str(threads), OPENBLAS_NUM_THREADS="1"),
+            text=True,
+        )
+
+    def ask(self, **request: Any) -> dict[str, Any]:
+        process = self._process
+        assert process.stdin is not None
+        assert process.stdout is not None
+        process.send_signal(signal.SIGCONT)
+        print(json.dumps(request), file=process.stdin, flush=True)
+        if not (answer := process.stdout.readline()):
+            raise RuntimeError(f"{self.name} ended with {process.wait()}. See {self._log.name}.")
+        process.send_signal(signal.SIGSTOP)
+        return json.loads(answer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self._log.close()

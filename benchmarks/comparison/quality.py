@@ -1,0 +1,39 @@
+"""An entry's KL from transformers in fp32, computed in its own engine, and its size."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from assay import layout
+from assay.artifact import MANIFEST, read_manifest, write_record
+from assay.measure.divergence import Divergence
+from assay.stages.tokens import LOGITS, read_tokens
+from comparison.entries import ENTRIES, folder
+from comparison.process import Worker
+
+QUALITY = "quality/{model}/{entry}.json"
+
+_MODEL_FILES = ("model.onnx*", "openvino_model.*", "*.gguf", "*.safetensors")
+
+
+def score(model: str, name: str, output: Path, log: Path) -> None:
+    entry, reference = ENTRIES[name], Path(layout.REFERENCE.format(model=model))
+    artifact, tokens, divergence = folder(entry, model), read_tokens(reference), Divergence()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Worker(entry, artifact, tokens.shape[1], log) as worker,
+    ):
+        logits = Path(scratch, "logits.npy")
+        for row, expected in zip(tokens, np.load(reference / LOGITS, mmap_mode="r"), strict=True):
+            worker.ask(row=row.tolist(), to=str(logits))
+            for position in zip(expected, np.load(logits), strict=True):
+                divergence.add(*position)
+    write_record(output, divergence.figures() | {"size_mb": _size(artifact) / 1e6})
+
+
+def _size(artifact: Path) -> int:
+    """The graph and the weights, without a tokenizer, as in the product's report."""
+    if (artifact / MANIFEST).exists() and (size := read_manifest(artifact).get("size_bytes")):
+        return size
+    return sum(path.stat().st_size for pattern in _MODEL_FILES for path in artifact.glob(pattern))

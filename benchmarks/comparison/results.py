@@ -1,0 +1,89 @@
+"""One model's measurements, and ratios with their intervals."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any, Self
+
+from assay import layout
+from assay.artifact import read_record
+from assay.model.architecture import read_architecture
+from comparison.build_cost import COST
+from comparison.entries import ENTRIES, HEATS, NEW_TOKENS
+from comparison.heats import HEAT
+from comparison.quality import QUALITY
+
+DECODE, FIRST = "decode_s", "first_token_s"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A median, and an interval that holds the true one nine times in ten or more.
+
+    The interval is the sign test's, so it assumes nothing about the shape of the noise. Under five
+    samples it is their range.
+    """
+
+    middle: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> Self:
+        ordered, count = sorted(samples), len(samples)
+        outside = 0
+        while sum(math.comb(count, k) for k in range(outside + 2)) <= 0.05 * 2**count:
+            outside += 1
+        return cls(median(ordered), ordered[outside], ordered[-1 - outside])
+
+    def __format__(self, style: str) -> str:
+        return f"{self.middle:{style}} ({self.low:{style}}–{self.high:{style}})"  # noqa: RUF001
+
+
+class Results:
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.heats = {
+            name: read_record(Path(HEAT.format(model=model, heat=name))) for name in HEATS
+        }
+        self.costs = read_record(Path(COST.format(model=model)))["rounds"]
+
+    def quality(self, name: str) -> dict[str, Any]:
+        entry = ENTRIES[name].scored_as or name
+        return read_record(Path(QUALITY.format(model=self.model, entry=entry)))
+
+    def samples(self, heat: str, name: str, value: Callable[[Any], float]) -> list[float]:
+        return [value(turns[name]) for turns in self.heats[heat]["rounds"] if name in turns]
+
+    def rates(self, heat: str, name: str) -> list[float]:
+        tokens = HEATS[heat].batch * (NEW_TOKENS - 1)
+        return self.samples(heat, name, lambda turn: tokens / turn[DECODE])
+
+    def first_token_ms(self, heat: str, name: str) -> list[float]:
+        return self.samples(heat, name, lambda turn: turn[FIRST] * 1000)
+
+    def peak_memory_mb(self, heat: str, name: str) -> float:
+        return max(self.samples(heat, name, lambda turn: turn["peak_memory_mb"]))
+
+    def lead(self, heat: str, clock: str, ours: str, peers: Sequence[str]) -> Estimate:
+        """How many times as fast as the fastest of `peers`, with each ratio from one round."""
+        rounds = self.heats[heat]["rounds"]
+        ratios = [
+            [
+                turns[peer][clock] / turns[ours][clock]
+                for turns in rounds
+                if {ours, peer} <= set(turns)
+            ]
+            for peer in peers
+        ]
+        return Estimate.of(min(filter(None, ratios), key=median))
+
+    def limits(self, name: str) -> list[float]:
+        """Tokens per second in each round, if reading the weights and an fp32 cache were all."""
+        model = read_architecture(Path(layout.SOURCE.format(model=self.model)))
+        tokens = HEATS["short"].sequence + NEW_TOKENS / 2
+        cache = 2 * len(model.layers) * model.kv_heads * model.head_dim * tokens * 4
+        read = self.quality(name)["size_mb"] * 1e6 + cache
+        return [rate * 1e9 / read for rate in self.heats["short"]["bandwidth_gb_per_s"]]

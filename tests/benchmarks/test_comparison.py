@@ -1,0 +1,53 @@
+"""The comparison's arithmetic, and its workers on a tiny model. Nothing here is timed."""
+
+from statistics import median
+
+import numpy as np
+import pytest
+
+from comparison import heats
+from comparison.entries import ENTRIES, HEATS, PEER_ARTIFACTS
+from comparison.process import Worker, build_peer
+from comparison.results import DECODE, Estimate, Results
+
+from tiny import oracle
+
+ROW = list(range(40, 60))
+
+
+@pytest.mark.parametrize("count", [5, 8, 16, 24])
+def test_the_interval_holds_the_median_nine_times_in_ten(count):
+    samples = np.random.default_rng(0).lognormal(size=(4000, count)).tolist()
+    held = np.mean([e.low <= 1 <= e.high for e in map(Estimate.of, samples)])
+    assert 0.89 < held < 0.96
+    assert Estimate.of(samples[0]).middle == median(samples[0])
+
+
+def test_a_lead_is_over_the_fastest_peer_and_within_rounds():
+    result = Results.__new__(Results)
+    rounds = [{"ours": drift, "slow": 3 * drift, "fast": 2 * drift} for drift in (1, 5, 9)]
+    rounds.append({"ours": 100, "slow": 300})
+    turns = [{name: {DECODE: s} for name, s in times.items()} for times in rounds]
+    result.heats = {"short": {"rounds": turns}}
+    assert result.lead("short", DECODE, "ours", ["slow", "fast", "absent"]) == Estimate(2, 2, 2)
+
+
+def test_every_entry_is_timed_and_scored():
+    assert {entry.name for entry in HEATS["short"].entries} == set(ENTRIES)
+    for entry in ENTRIES.values():
+        scored = ENTRIES[entry.scored_as or entry.name]
+        assert (scored.artifact, scored.scored_as) == (entry.artifact, None)
+    assert {entry.artifact for entry in ENTRIES.values()} > set(PEER_ARTIFACTS)
+
+
+@pytest.mark.parametrize("name", ["onnx", "genai-int4"])
+def test_a_worker_scores_and_generates_with_one_model(builds, tmp_path, name):
+    folder, log = builds.variant("onnxruntime", "int4"), tmp_path / "log"
+    if name in PEER_ARTIFACTS:
+        build_peer(name, builds.source, folder := tmp_path / name, log)
+    with Worker(ENTRIES[name], folder, 64, log) as worker:
+        worker.ask(row=ROW, to=str(tmp_path / "logits.npy"))
+        (tokens,) = heats._generate(worker, [ROW])["tokens"]
+    logits, (expected,) = np.load(tmp_path / "logits.npy"), oracle(builds.source, [ROW])
+    assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.5
+    assert tokens[0] == logits[-1].argmax()
