@@ -6,6 +6,7 @@ dependencies:
   - pip
   - pip:
       - optimum-onnx==0.1.0
+      - accelerate==1.16.0  # without it, a tied embedding is stored twice
       - transformers==4.57.6
       - onnx==1.24.0
       - onnxruntime==1.32.0

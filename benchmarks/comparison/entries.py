@@ -23,6 +23,7 @@ PEER_ARTIFACTS: dict[str, tuple[str, dict[str, Any]]] = {
     "genai-block128": ("ort_genai", {"block_size": "128"}),
     # NNCF refuses its default group of 128, which does not divide these models' widths.
     "nncf-int4": ("ov_genai", {"flags": ["--group-size", "64"]}),
+    "nncf-leanest": ("ov_genai", {"flags": ["--group-size", "64", "--sym", "--all-layers"]}),
     "q4_0": ("llama", {"kind": "Q4_0"}),
     "q4_k_m": ("llama", {"kind": "Q4_K_M"}),
     "q8_0": ("llama", {"kind": "Q8_0"}),
@@ -77,6 +78,8 @@ ENTRIES = {entry.name: entry for entry in (
           _PAGED_FP32),
     Entry("nncf-sdpa", "OpenVINO GenAI, NNCF int4, SDPA", "ov_genai", "nncf-int4",
           {"ATTENTION_BACKEND": "SDPA"}, "nncf"),
+    Entry("nncf-leanest", "OpenVINO GenAI, NNCF int4, symmetric, 4-bit head", "ov_genai",
+          "nncf-leanest", _PAGED_FP32),
     Entry("q4_0", "llama.cpp Q4_0", "llama", "q4_0", _FLASH),
     Entry("q4_0-plain", "llama.cpp Q4_0, no flash attention", "llama", "q4_0",
           {"flash_attention": False}, "q4_0"),
@@ -119,7 +122,7 @@ _OTHERS = tuple(name for name in ENTRIES if name not in _MAIN)
 HEATS = {
     "short": Heat(1, 128, 3, 8, _MAIN, _OTHERS),
     # `generate` compiles the token step only, so a compiled model's first token is an eager one's.
-    "long": Heat(1, 512, 2, 8, _MAIN, tuple(n for n in _OTHERS if not n.startswith("compiled"))),
+    "long": Heat(1, 512, 3, 6, _MAIN, tuple(n for n in _OTHERS if not n.startswith("compiled"))),
     "batch4": Heat(4, 32, 1, 7, _RIVALS),
     "batch16": Heat(16, 32, 1, FEW_ROUNDS, _RIVALS),
     "context": Heat(1, 2048, 1, FEW_ROUNDS, _RIVALS),

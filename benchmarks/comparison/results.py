@@ -78,7 +78,7 @@ class Results:
             ]
             for peer in peers
         ]
-        return Estimate.of(min(filter(None, ratios), key=median))
+        return Estimate.of(min(ratios, key=median))
 
     def limits(self, name: str) -> list[float]:
         """Tokens per second in each round, if reading the weights and an fp32 cache were all."""

@@ -10,17 +10,12 @@ from assay.report.csv_file import write_csv
 from comparison.entries import ENTRIES, HEATS
 from comparison.results import DECODE, FIRST, Estimate, Results
 
+_RUNTIMES = {"onnx": "ONNX Runtime", "openvino": "OpenVINO", "openvino-lean": "no static step"}
 _GENAI = ("genai-int4", "genai-k-quant")
 _NNCF = ("nncf", "nncf-fp32", "nncf-sdpa")
 _PYTORCH = ("eager-fp32", "eager-bf16", "compiled-fp32", "compiled-bf16")
-# What is led, by whom, over whom, and the goals for decoding and for the first token.
-_LEADS = (
-    ("ORT GenAI", "onnx", _GENAI, 1.2, 1.2),
-    ("OpenVINO GenAI", "openvino", _NNCF, 1.2, 1.1),
-    ("llama.cpp Q4_0, on ONNX Runtime", "onnx", ("q4_0",), 1.2, 1.2),
-    ("llama.cpp Q4_0, on OpenVINO", "openvino", ("q4_0",), 1.2, 1.2),
-    ("the best PyTorch, on ONNX Runtime", "onnx", _PYTORCH, 4, None),
-)
+
+Check = tuple[str, str, str]  # the figure's name, its goal and its value
 
 
 def write_tables(models: list[str], markdown: Path, table: Path) -> None:
@@ -38,41 +33,67 @@ def write_tables(models: list[str], markdown: Path, table: Path) -> None:
     write_csv(rows, list(rows[0]), table)
 
 
-def _checks(result: Results) -> Iterator[tuple[str, str, str]]:
-    for peer, ours, peers, decode_goal, first_goal in _LEADS:
-        yield _at_least(
-            f"Decoding over {peer}", result.lead("short", DECODE, ours, peers), decode_goal
-        )
-        yield _at_least("The same after 512 tokens", result.lead("long", DECODE, ours, peers), None)
-        yield _at_least("First token at 512", result.lead("long", FIRST, ours, peers), first_goal)
-        if peers != _PYTORCH:
-            own, theirs = result.quality(ours), min(result.quality(p)["kl_mean"] for p in peers)
-            yield _at_most("Our KL ÷ the peer's lowest", own["kl_mean"] / theirs, 1)
-    for peer, ours, peers, *_ in _LEADS[:2]:
-        for heat, point in (("batch4", "batch 4"), ("batch16", "batch 16"), ("context", "2,048")):
-            yield _at_least(
-                f"Decoding over {peer} at {point}", result.lead(heat, DECODE, ours, peers), 1
-            )
-        yield _at_least("First token at 2,048", result.lead("context", FIRST, ours, peers), 1)
-
-    shares = zip(result.rates("short", "onnx"), result.limits("onnx"), strict=True)
-    yield _at_least("Decoding ÷ the bandwidth limit", Estimate.of([a / b for a, b in shares]), 0.5)
-    for ours in ("onnx", "openvino"):
-        python = result.samples("short", ours, lambda t: 100 - 100 * t["native_s"] / t[DECODE])
-        yield _at_most(f"Python's percent of a step, {ours}", median(python), 5)
-    for ours, peers in (("onnx", _GENAI), ("openvino", _NNCF), ("openvino-lean", _NNCF)):
-        least = min(result.peak_memory_mb("long", peer) for peer in peers)
-        ratio = result.peak_memory_mb("long", ours) / least
-        yield _at_most(f"Peak memory ÷ its GenAI's, {ours}", ratio, 1)
-    for figure, unit, goal in (("seconds", "s", 0.5), ("memory_mb", "MB", 0.33)):
-        own, theirs = (median(r[who][figure] for r in result.costs) for who in ("ours", "genai"))
-        ratio = median(r["ours"][figure] / r["genai"][figure] for r in result.costs)
-        name, wanted, cell = _at_most(f"Building int4 ÷ GenAI's builder, in {unit}", ratio, goal)
-        yield name, wanted, f"{cell}: {own:.4g} and {theirs:.4g}"
+def _checks(result: Results) -> Iterator[Check]:
+    yield from _leads(result, "ORT GenAI", "onnx", _GENAI, first_goal=1.2)
+    yield from _at_other_points(result, "onnx", _GENAI[:1])
+    yield from _over_fastest_artifact(result, "onnx", "genai-block128")
+    yield from _leads(result, "OpenVINO GenAI", "openvino", _NNCF, first_goal=1.1)
+    yield from _at_other_points(result, "openvino", _NNCF[:2])
+    yield from _over_fastest_artifact(result, "openvino", "nncf-leanest")
+    yield from _leads(result, "llama.cpp Q4_0", "onnx", ("q4_0",), first_goal=1.2)
+    yield from _leads(result, "llama.cpp Q4_0", "openvino", ("q4_0",), first_goal=1.2)
+    name = "**ONNX Runtime over the best PyTorch:** decoding"
+    yield _at_least(name, result.lead("short", DECODE, "onnx", _PYTORCH), 4)
+    yield _at_least("First token at 512", result.lead("long", FIRST, "onnx", _PYTORCH[:2]), None)
+    yield from _costs(result)
     yield from _agreement(result)
 
 
-def _agreement(result: Results) -> Iterator[tuple[str, str, str]]:
+def _leads(
+    result: Results, peer: str, ours: str, peers: Sequence[str], first_goal: float
+) -> Iterator[Check]:
+    """A lead counts only at a KL that is no higher than any of the peers'."""
+    kl = result.quality(ours)["kl_mean"] / min(result.quality(p)["kl_mean"] for p in peers)
+    name = f"**{_RUNTIMES[ours]} over {peer}:** decoding"
+    yield _at_least(name, result.lead("short", DECODE, ours, peers), 1.2, kl <= 1)
+    yield _at_least(
+        "First token at 512", result.lead("long", FIRST, ours, peers), first_goal, kl <= 1
+    )
+    yield _at_most("Our KL ÷ the peer's lowest", kl, 1)
+    yield _at_least("Decoding after 512", result.lead("long", DECODE, ours, peers), None)
+
+
+def _at_other_points(result: Results, ours: str, peers: Sequence[str]) -> Iterator[Check]:
+    for heat, point in (("batch4", "batch 4"), ("batch16", "batch 16"), ("context", "2,048")):
+        for figure, clock in (("Decoding", DECODE), ("First token", FIRST)):
+            yield _at_least(f"{figure} at {point}", result.lead(heat, clock, ours, peers), 1)
+
+
+def _over_fastest_artifact(result: Results, ours: str, peer: str) -> Iterator[Check]:
+    for figure, heat, clock in (("Decoding", "short", DECODE), ("First token", "long", FIRST)):
+        name = f"{figure} over its fastest, lossier int4"
+        yield _at_least(name, result.lead(heat, clock, ours, [peer]), None)
+
+
+def _costs(result: Results) -> Iterator[Check]:
+    shares = zip(result.rates("short", "onnx"), result.limits("onnx"), strict=True)
+    name = "**ONNX Runtime's decoding ÷ the bandwidth limit**"
+    yield _at_least(name, Estimate.of([rate / limit for rate, limit in shares]), 0.5)
+    for ours in ("onnx", "openvino"):
+        python = result.samples("short", ours, lambda t: 100 - 100 * t["native_s"] / t[DECODE])
+        yield _at_most(f"Python's percent of a step, {_RUNTIMES[ours]}", median(python), 5)
+    for ours, peers in (("onnx", _GENAI), ("openvino", _NNCF), ("openvino-lean", _NNCF)):
+        least = min(result.peak_memory_mb("long", peer) for peer in peers)
+        ratio = result.peak_memory_mb("long", ours) / least
+        yield _at_most(f"Peak memory ÷ its GenAI's, {_RUNTIMES[ours]}", ratio, 1)
+    for figure, unit, digits, goal in (("seconds", "s", 1, 0.5), ("memory_mb", "MB", 0, 0.33)):
+        own, theirs = (median(r[who][figure] for r in result.costs) for who in ("ours", "genai"))
+        ratio = median(r["ours"][figure] / r["genai"][figure] for r in result.costs)
+        name, wanted, cell = _at_most(f"Building int4 ÷ GenAI's builder, in {unit}", ratio, goal)
+        yield name, wanted, f"{cell}: {own:.{digits}f} and {theirs:.{digits}f}"
+
+
+def _agreement(result: Results) -> Iterator[Check]:
     """The medians may differ by no more than the two spreads' halves together."""
     with Path(layout.REPORT).open(encoding="utf-8") as file:
         report = {
@@ -84,15 +105,17 @@ def _agreement(result: Results) -> Iterator[tuple[str, str, str]]:
         allowed = (fast - slow + own * float(row["decode_spread"])) / 2
         cell = f"{own:.0f} and {median(rates):.0f}, ±{allowed:.0f}"
         agrees = abs(own - median(rates)) <= allowed
-        yield f"Tokens/s in the report and here, {name}", "agree", _marked(cell, agrees)
+        yield f"Tokens/s in the report and here, {_RUNTIMES[name]}", "agree", _marked(cell, agrees)
 
 
-def _at_least(name: str, ratio: Estimate, goal: float | None) -> tuple[str, str, str]:
-    met = goal is None or ratio.middle >= goal
-    return name, f"≥ {goal}" if goal else "", _marked(f"{ratio:.2f}", met)
+def _at_least(name: str, ratio: Estimate, goal: float | None, counts: bool = True) -> Check:
+    if goal is None:
+        return name, "", f"{ratio:.2f}"
+    close = " close" if ratio.low < goal <= ratio.middle else ""
+    return name, f"≥ {goal}", _marked(f"{ratio:.2f}{close}", counts and ratio.middle >= goal)
 
 
-def _at_most(name: str, value: float, goal: float) -> tuple[str, str, str]:
+def _at_most(name: str, value: float, goal: float) -> Check:
     return name, f"≤ {goal}", _marked(f"{value:.2f}", value <= goal)
 
 

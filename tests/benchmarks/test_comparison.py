@@ -29,7 +29,7 @@ def test_a_lead_is_over_the_fastest_peer_and_within_rounds():
     rounds.append({"ours": 100, "slow": 300})
     turns = [{name: {DECODE: s} for name, s in times.items()} for times in rounds]
     result.heats = {"short": {"rounds": turns}}
-    assert result.lead("short", DECODE, "ours", ["slow", "fast", "absent"]) == Estimate(2, 2, 2)
+    assert result.lead("short", DECODE, "ours", ["slow", "fast"]) == Estimate(2, 2, 2)
 
 
 def test_every_entry_is_timed_and_scored():
@@ -48,6 +48,7 @@ def test_a_worker_scores_and_generates_with_one_model(builds, tmp_path, name):
     with Worker(ENTRIES[name], folder, 64, log) as worker:
         worker.ask(row=ROW, to=str(tmp_path / "logits.npy"))
         (tokens,) = heats._generate(worker, [ROW])["tokens"]
+        assert [row[0] for row in heats._generate(worker, [ROW] * 16)["tokens"]] == tokens[:1] * 16
     logits, (expected,) = np.load(tmp_path / "logits.npy"), oracle(builds.source, [ROW])
     assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 0.5
     assert tokens[0] == logits[-1].argmax()

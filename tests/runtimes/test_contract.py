@@ -105,6 +105,14 @@ def test_padding_takes_none_of_the_capacity(session, expected):
     close(session.feed([ROWS[0][61:62], ROWS[1][63:]]), [expected[0][61], expected[1][63]])
 
 
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_capacity_beyond_the_context_harms_no_earlier_step(model, expected, runtime):
+    session = load(model.variant(runtime, "fp32"), capacity=1000)
+    session.feed([ROWS[0][:2]])
+    for at in (2, 3):
+        close(session.feed([[ROWS[0][at]]])[0], expected[0][at])
+
+
 def test_reset_allows_another_batch(session, expected):
     session.feed([row[:9] for row in ROWS])
     with pytest.raises(ValueError, match="reset first"):

@@ -60,9 +60,16 @@ def test_a_graph_of_another_model_is_refused(builds, tmp_path, runtime, other, m
 
 
 @pytest.mark.parametrize("runtime", BUILT)
-def test_a_wrong_precision_is_refused(builds, tmp_path, runtime):
-    with pytest.raises(AssayError, match=r"holds .*int8 weights, and none in int4"):
-        foreign.adopt(builds, builds.variant(runtime, "int8"), tmp_path / "v", runtime, "int4")
+@pytest.mark.parametrize(("real", "said"), [("int8", "int4"), ("int4", "fp16"), ("fp16", "fp32")])
+def test_a_wrong_precision_is_refused(builds, tmp_path, runtime, real, said):
+    with pytest.raises(AssayError, match=f"has {real} weights, not {said}"):
+        foreign.adopt(builds, builds.variant(runtime, real), tmp_path / "v", runtime, said)
+
+
+def test_the_genai_config_of_another_graph_is_left_behind(builds, tmp_path):
+    folder = foreign.adopt(builds, builds.variant("onnxruntime", "fp32"), tmp_path / "variant")
+    assert [path.name for path in folder.glob("*.onnx")] == ["model.onnx"]
+    assert not (folder / "genai_config.json").exists()
 
 
 @pytest.mark.parametrize(

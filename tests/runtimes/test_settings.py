@@ -5,6 +5,7 @@ import onnxruntime as ort
 import openvino as ov
 import pytest
 
+from assay.config import Settings
 from assay.errors import AssayError
 from assay.runtimes.onnx import loading
 from assay.runtimes.openvino import properties
@@ -60,10 +61,20 @@ def test_what_openvino_would_ignore_is_refused(builds, chosen, message):
 
 
 def test_openvino_switches_and_options_reach_the_compiled_model(builds):
-    options = {"execution_mode_hint": "ACCURACY", "CPU_DENORMALS_OPTIMIZATION": "false"}
+    options = {"performance_hint_num_requests": "3", "CPU_DENORMALS_OPTIMIZATION": "false"}
     session = load(builds.variant("openvino", "fp32"), pinning=False, options=options)
     assert session.describe()["pinning"] == "false"
-    assert session._compiled.get_property("EXECUTION_MODE_HINT").name == "ACCURACY"
+    assert session._compiled.get_property("PERFORMANCE_HINT_NUM_REQUESTS") == "3"
+
+
+def test_an_option_for_half_of_the_cache_shows_in_its_precision(builds):
+    folder, options = builds.variant("openvino", "fp32"), {"value_cache_precision": "u4"}
+    session = load(folder, cache_precision="int8", options=options)
+    assert session.describe()["cache_precision"] == "int8/int4"
+    assert (last_logits(session) != last_logits(load(folder, cache_precision="int8"))).any()
+    assert Settings(options=options).precisions == ["int4"]
+    with pytest.raises(AssayError, match=r"cannot compile the model \(expect value_cache_type"):
+        load(folder, cache_precision="fp16", options=options)
 
 
 def test_a_head_size_that_cannot_be_paged_runs_stateful(tmp_path):
@@ -80,7 +91,7 @@ def test_onnx_options_reach_the_session(builds):
         "Graph_Optimization_Level": "ort_enable_basic",
         "enable_mem_pattern": "false",
         "inter_op_num_threads": "3",
-        "session.intra_op.allow_spinning": "false",
+        "session.intra_op.allow_spinning": "Off",
     }
     given = load(
         builds.variant("onnxruntime", "fp32"), options=options
@@ -112,6 +123,7 @@ def test_chunks_are_refused_for_a_graph_that_copies_its_cache(builds):
         (loading, "execution_mode", "paralel", "Did you mean ort_parallel"),
         (loading, "inter_op_num_threads", "two", "Write a whole number"),
         (loading, "session.intra_op.allow_spining", "1", "no such key"),
+        (loading, "com.microsoft", "1", "no such key"),
         (properties, "num_stream", "1", "Did you mean num_streams"),
         (properties, "PERFORMANCE_HINT", "quick", "refuses the value 'quick'"),
     ],

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from assay.artifact import read_manifest, verify
+from assay.artifact import read_manifest, read_record, verify
 from assay.config import Recipe, Settings
 from assay.errors import AssayError
 from assay.stages.parity import check_parity
@@ -50,6 +50,15 @@ def test_the_manifest_has_the_resolved_settings(builds):
         "calibration": {"text": "built-in", "samples": 32, "length": 64},
     }
     assert {"llm-assay", "onnx"} <= set(manifest["versions"])
+
+
+def test_parity_checks_the_model_that_comes_from_the_cache(builds, tmp_path):
+    folder, output = builds.variant("openvino", "fp32"), tmp_path / "parity.json"
+    chosen = Settings(model_cache=True, paged_attention=False).for_parity
+    check_parity(folder, builds.reference(), "cpu", 1, chosen, output)
+    record = read_record(output)
+    assert record["runtime_settings"]["model_cache"] == "true"
+    assert record["figures"]["kl_mean"] < 1e-8
 
 
 def test_parity_refuses_a_changed_file(builds, tmp_path):

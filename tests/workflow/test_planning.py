@@ -51,7 +51,12 @@ def config(builds, tmp_path, monkeypatch):
         ({"calibration": {}}, "calibration.length: 256 tokens exceed"),
         ({"parity": {"text": "absent.txt"}}, "parity.text: absent.txt cannot be read"),
         ({"parity": {"text": "blank.txt"}}, "parity.text: blank.txt is empty"),
-        ({"benchmark": {"prompt": "englsh"}}, "nor a built-in prompt. Did you mean english?"),
+        ({"benchmark": {"prompt": "englsh"}}, "goes in a file. Did you mean english?"),
+        ({"benchmark": {"prompt": "长" * 200}}, "your own text goes in a file"),
+        (
+            {"variants": {"v": {"runtime": "openvino", "precision": "fp32", "path": "x" * 300}}},
+            "variants.v.path: ",
+        ),
         ({"benchmark": {"prompt": "blank.txt"}}, "benchmark.prompt: blank.txt is empty"),
         (
             {"variants": {"v": {"runtime": "openvino", "precision": "fp32", "path": "model"}}},

@@ -69,20 +69,22 @@ def test_a_changed_ready_made_file_is_taken_in_and_judged_again(project):
 
 def test_another_prompt_reruns_the_timing_only(project):
     del project.config["variants"]["ov"]
+    (project.folder / "their model/notes.md").write_text("This reruns nothing.")
     project.config["benchmark"]["prompt"] = "text.txt"
     assert project.run().started == {"prompts": 1, "benchmark": 1} | TABLES
     assert project.rows()[0]["prompt"] == "text.txt"
 
 
 def test_a_profile_is_a_target_of_its_own(project):
-    target = "results/tiny/profile/ov/cpu/default/b1-s20"
+    settings = project.rows()[0]["settings"]
+    target = f"results/tiny/profile/ov/cpu/{settings}/b1-s20"
     outcome = project.run(target)
     assert (outcome.code, outcome.started) == (0, {"profile": 1})
     files = {path.name for path in (project.folder / target).glob("[!.]*")}
     assert files == {"operators.csv", "memory.csv", "trace.json", "manifest.json"}
-    outcome = project.run(target.replace("default", "threads-7"))
+    outcome = project.run(target.replace(settings, "default"))
     assert (outcome.code, outcome.started) == (1, {})
-    assert "ov has no settings threads-7. Use one of: threads-1+cache_precision" in outcome.text
+    assert "ov has no settings default. Use one of: threads-1+cache_precision" in outcome.text
 
 
 @pytest.mark.network

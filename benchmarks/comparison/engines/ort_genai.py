@@ -58,7 +58,8 @@ class Engine:
 
     def generate(self, prompts: Rows, new_tokens: int) -> Generated:
         batch, length = len(prompts), len(prompts[0]) + new_tokens
-        generator = self._generator(self._model, batch, length, **self._setup.options)
+        options = self._setup.options if batch == 1 else {}  # it cannot chunk a batch
+        generator = self._generator(self._model, batch, length, **options)
         start = time.perf_counter()
         generator.append_tokens(np.array(prompts, np.int32))
         generator.generate_next_token()

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ def build(source: Path, output: Path, flags: list[str]) -> None:
 
 class Engine:
     def __init__(self, setup: Setup) -> None:
-        self._folder = setup.folder
+        self._folder, self._capacity = setup.folder, setup.capacity
         self._properties = {"INFERENCE_NUM_THREADS": setup.threads} | setup.options
         self._pipeline: Any = None
         self._request: Any = None
@@ -36,21 +35,20 @@ class Engine:
                 scheduler = openvino_genai.SchedulerConfig()
                 scheduler.enable_prefix_caching = False
                 scheduler.max_num_batched_tokens = sys.maxsize  # as the pipeline's own default
+                # Else it would allocate its cache anew in each call, on the clock.
+                scheduler.num_kv_blocks = len(prompts) * (self._capacity // 32 + 2)
                 properties["scheduler_config"] = scheduler
             self._pipeline = openvino_genai.LLMPipeline(self._folder, "CPU", **properties)
         ids = np.array(prompts, np.int64)
         tokens = openvino_genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(np.ones_like(ids)))
-        start = time.perf_counter()
         result = self._pipeline.generate(
             tokens, max_new_tokens=new_tokens, ignore_eos=True, do_sample=False
         )
-        whole = time.perf_counter() - start
-        # The pipeline's own clock. It has one duration for each step after the first.
+        # The pipeline's own clock, in milliseconds, which leaves out its work after the last token.
         steps = result.perf_metrics.raw_metrics.m_new_token_times
-        decode = (steps[-1] - steps[0]) / 1000
         assert len(steps) == new_tokens, f"{len(steps)} steps"
-        assert 0 < decode < whole
-        return Generated(whole - decode, decode, result.tokens)
+        first = result.perf_metrics.get_ttft().mean
+        return Generated(first / 1000, (steps[-1] - steps[0]) / 1000, result.tokens)
 
     def logits(self, row: list[int]) -> Any:
         """The pipeline gives no logits, so the runtime does, with the same precisions."""

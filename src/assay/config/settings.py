@@ -29,7 +29,9 @@ _RUNTIMES_OF = dict.fromkeys(_OPENVINO_ONLY, ("openvino",)) | {
     "prompt_chunk": ("onnxruntime",),
     "options": ("onnxruntime", "openvino"),
 }
-_SPEED_ONLY = ("threads", "pinning", "hyper_threading", "model_cache")
+_SPEED_ONLY = ("threads", "pinning", "hyper_threading")
+
+_CACHE_TYPES = {"f32": "fp32", "bf16": "bf16", "f16": "fp16", "u8": "int8", "u4": "int4"}
 
 _PROFILE = "A timed job is never profiled. Ask for the profile target."
 # A runtime's own names for what a setting or the workflow decides, in lower case.
@@ -39,6 +41,10 @@ _TAKEN = {
     "inference_num_threads": "Use the setting threads.",
     "inference_precision_hint": "Use the setting inference_precision.",
     "kv_cache_precision": "Use the setting cache_precision.",
+    "execution_mode_hint": (
+        "It overrides the precisions unseen. Use the settings inference_precision, cache_precision "
+        "and activation_group_size."
+    ),
     "dynamic_quantization_group_size": "Use the setting activation_group_size.",
     "enable_cpu_pinning": "Use the setting pinning.",
     "enable_hyper_threading": "Use the setting hyper_threading.",
@@ -88,7 +94,15 @@ class Settings(Section):
     def precisions(self) -> list[str]:
         """Those that it makes the runtime round to."""
         rounded = ["int8"] if self.activation_group_size else []
-        return [*filter(None, (self.inference_precision, self.cache_precision)), *rounded]
+        named = (self.inference_precision, self.cache_precision, *self.cache_halves.values())
+        return [*filter(None, named), *rounded]
+
+    @property
+    def cache_halves(self) -> dict[str, str]:
+        """The precisions that OpenVINO's options give the `key` and the `value` cache alone."""
+        options = {name.lower(): value for name, value in (self.options or {}).items()}
+        given = {half: options.get(f"{half}_cache_precision", "") for half in ("key", "value")}
+        return {half: _CACHE_TYPES[name] for half, name in given.items() if name in _CACHE_TYPES}
 
 
 def _as_text(value: Any) -> Any:

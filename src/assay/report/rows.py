@@ -103,6 +103,8 @@ def _asked(subject: Subject) -> dict[str, str]:
 def _measured(record: Record, subject: Subject) -> Row:
     # A parity record serves every value of the settings that change speed alone.
     settings = record["runtime_settings"] | _asked(subject)
+    if subject.settings.cache_halves:
+        settings["cache_precision"] = record["runtime_settings"]["cache_precision"]
     threads = settings.pop("threads", record["threads"])  # OpenVINO may use fewer than it is given
     return {
         **record["figures"],

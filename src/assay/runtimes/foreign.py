@@ -1,9 +1,11 @@
 """Models that other tools made: finding the graph, and checking that it fits the source model."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from assay.config.limits import DEFAULT_LIMITS
 from assay.errors import AssayError
 from assay.model.architecture import Architecture
 
@@ -13,8 +15,14 @@ _GRAPHS = {"onnxruntime": (".onnx", "model.onnx"), "openvino": (".xml", "openvin
 @dataclass(frozen=True)
 class Foreign:
     files: dict[str, int]  # the graph and its weights, each with the fewest bytes it must have
-    precisions: set[str]  # of the matrices that it holds
+    weights: Counter[str]  # how many of its matrices' values have each precision
     graph: dict[str, Any]  # what its session needs to know; kept in the manifest
+
+    @property
+    def precision(self) -> str | None:
+        """The coarsest that a fair share of the weights have; embeddings are often left finer."""
+        common = [name for name in DEFAULT_LIMITS if self.weights[name] > self.weights.total() / 20]
+        return common[-1] if common else None
 
 
 def find_graph(path: Path, runtime: str) -> Path:

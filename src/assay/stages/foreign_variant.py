@@ -10,7 +10,8 @@ from assay.runtimes.foreign import find_graph
 from assay.stages.variant import draft_variant
 
 # What the runtimes' GenAI libraries need beside the graph.
-_EXTRAS = ("genai_config.json", "openvino_tokenizer.*", "openvino_detokenizer.*")
+_GENAI = "genai_config.json"
+_EXTRAS = (_GENAI, "openvino_tokenizer.*", "openvino_detokenizer.*")
 _MAKER = "made_by.txt"  # the versions that envs/optimum_export.py ran with
 
 _NOTES = """\
@@ -27,11 +28,12 @@ def write_foreign_variant(variant: Variant, source: Path, made: Path, output: Pa
 
     graph = find_graph(made, variant.runtime)
     foreign = inspect_graph(graph, read_architecture(source))
-    if variant.precision not in foreign.precisions:
-        held = " and ".join(sorted(foreign.precisions)) or "no"
+    if foreign.precision is None:
+        raise AssayError(f"{graph} has weights of no precision that llm-assay knows. Use another.")
+    if variant.precision != foreign.precision:
         raise AssayError(
-            f"{graph} holds {held} weights, and none in {variant.precision}. "
-            "Correct the variant's precision."
+            f"{graph} has {foreign.precision} weights, not {variant.precision}. "
+            f"Give the variant precision: {foreign.precision}."
         )
     for name, size in foreign.files.items():
         if Path(name).name != name:
@@ -45,6 +47,8 @@ def write_foreign_variant(variant: Variant, source: Path, made: Path, output: Pa
             raise AssayError(f"{graph} keeps weights in {name}, which is cut short. Copy it again.")
 
     extras = [path.name for pattern in _EXTRAS for path in graph.parent.glob(pattern)]
+    if _GENAI in extras and f'"{graph.name}"'.encode() not in (graph.parent / _GENAI).read_bytes():
+        extras.remove(_GENAI)  # it is for another graph of that folder
     with draft_variant(variant, source, source, (), _NOTES, output) as draft:
         for name in (*foreign.files, *extras):  # ONNX Runtime refuses weights behind a link
             shutil.copyfile(graph.parent / name, draft.folder / name)

@@ -1,5 +1,6 @@
 """Measure what a variant lost. The report judges the figures, so a new limit reruns nothing."""
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,12 @@ def check_parity(
     artifact.verify(variant)
     artifact.verify(reference)
     tokens = read_tokens(reference)
-    session = open_session(variant, SessionSettings(device, threads, tokens.shape[1], chosen))
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = Path(scratch) if chosen.model_cache else None
+        settings = SessionSettings(device, threads, tokens.shape[1], chosen, cache)
+        if cache:
+            open_session(variant, settings)  # so that the model from the cache is the one checked
+        session = open_session(variant, settings)
     measured = measure_parity(session, tokens, np.load(reference / LOGITS, mmap_mode="r"))
     record = {
         "kind": "parity",

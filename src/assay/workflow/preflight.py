@@ -1,5 +1,6 @@
 """Checks of the config against the user's files and models, before any job starts."""
 
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -112,10 +113,10 @@ def _check_texts(config: Config, where: str) -> None:
     named = {"calibration.text": config.calibration.text, "parity.text": config.parity.text}
     if prompt not in BUILT_IN_PROMPTS:
         named["benchmark.prompt"] = prompt
-        if not user_path(prompt).exists():
+        if not os.path.exists(user_path(prompt)):  # noqa: PTH110  (pathlib fails on long text)
             raise AssayError(
-                f"{where}: benchmark.prompt: {prompt} is neither a file nor a built-in prompt. "
-                + suggest(prompt, BUILT_IN_PROMPTS)
+                f"{where}: benchmark.prompt: {prompt:.80} is neither a file nor a built-in "
+                "prompt; your own text goes in a file. " + suggest(prompt, BUILT_IN_PROMPTS)
             )
     paths = {key: user_path(text) for key, text in named.items() if text is not None}
     texts = {}
@@ -185,3 +186,5 @@ def _at(where: str, key: str) -> Iterator[None]:
         yield
     except AssayError as error:
         raise type(error)(f"{where}: {key}: {error}") from None
+    except OSError as error:
+        raise AssayError(f"{where}: {key}: {error.strerror}. Check the path.") from None

@@ -38,7 +38,7 @@ class Specs:
     def __init__(self, config: Config, environments: Path) -> None:
         self.config, self._environments = config, environments
         self.optimum_script = environments / "optimum_export.py"
-        self.settings = {name: self._settings(name) for name in config.variants}
+        self._swept = {name: config.settings_of(v) for name, v in config.variants.items()}
         recipes = [SAMPLER, *(variant.recipe for variant in config.variants.values())]
         self.recipes = {recipe.name: recipe for recipe in recipes if recipe}
         self._sources = {name: self._source(name) for name in config.models}
@@ -75,7 +75,9 @@ class Specs:
             return _spec("foreign_variant", variant.resolved, [self.optimum(model, name)])
         if variant.path is not None:
             files = sorted(find_graph(user_path(variant.path), variant.runtime).parent.iterdir())
-            stamp = _stamp(file for file in files if file.is_file())
+            stamp = _stamp(
+                file for file in files if file.is_file() and file.suffix.lower() not in _NOTES
+            )
             return _spec("foreign_variant", variant.resolved, [self.source(model), stamp])
         recipe = variant.recipe
         after = [self.weights(model, recipe.name) if recipe else self.source(model)]
@@ -105,15 +107,16 @@ class Specs:
         return _spec("reference", {}, [self.texts(model, "parity")])
 
     def parity(self, model: str, variant: str, device: str, settings: str) -> str:
-        after = [*self._running(model, variant), self.reference(model)]
-        return _spec("parity", self.chosen(variant, settings).for_parity.chosen, after)
+        after = [*self.running(model, variant), self.reference(model)]
+        verified = [one.for_parity for one in self._swept[variant]]
+        return _spec("parity", _chosen(variant, settings, verified), after)
 
     def trial(
         self, stage: str, model: str, variant: str, device: str, settings: str, **sizes: str
     ) -> str:
         """For the stages `benchmark` and `profile`. `sizes` are the batch and the sequence."""
         shared = self.config.benchmark.model_dump(include={"new_tokens", "warmup", "runs"})
-        after = self._running(model, variant)
+        after = self.running(model, variant)
         if self.config.benchmark.prompt != "synthetic":
             after.append(self.prompts(model))
         if stage == "profile":
@@ -121,17 +124,8 @@ class Specs:
             runtime = RUNTIMES[self.config.variants[variant].runtime]
             after.append(fingerprint(runtime.module("profiler")))
         point = Point.model_validate(shared | sizes | {"device": device})
-        chosen = self.chosen(variant, settings).chosen
+        chosen = _chosen(variant, settings, self._swept[variant])
         return _spec(stage, {"point": point.model_dump(), "settings": chosen}, after)
-
-    def chosen(self, variant: str, settings: str) -> Settings:
-        """The runtime settings that an id in a target's path stands for."""
-        known = self.settings[variant]
-        if settings not in known:
-            raise AssayError(
-                f"{variant} has no settings {settings}. Use one of: {', '.join(known)}."
-            )
-        return known[settings]
 
     def table(self, with_grid: bool) -> str:
         settings = self.config.model_dump(exclude=None if with_grid else {"benchmark": _GRID_KEYS})
@@ -144,10 +138,6 @@ class Specs:
         spec = {"settings": settings, "code": fingerprint("assay.report.tables")}
         return json.dumps(spec | {"after": _digest(limits)})
 
-    def _settings(self, variant: str) -> dict[str, Settings]:
-        swept = self.config.settings_of(self.config.variants[variant])
-        return {s.id: s for s in (*swept, *(s.for_parity for s in swept), Settings())}
-
     def _source(self, name: str) -> str:
         model = self.config.models[name]
         files = []
@@ -157,7 +147,7 @@ class Specs:
             files += [model.folder / name for name in weight_files(model.folder)]
         return _spec("download", model.model_dump(), [_stamp(files)])
 
-    def _running(self, model: str, variant: str) -> list[str]:
+    def running(self, model: str, variant: str) -> list[str]:
         """What decides a measurement of this variant: it, its session, its runtime's version."""
         runtime = RUNTIMES[self.config.variants[variant].runtime]
         versions = map(_version, runtime.libraries)
@@ -165,12 +155,22 @@ class Specs:
 
 
 _GRID_KEYS = {"batch", "sequence", "prompt", "new_tokens", "warmup", "runs"}
+# Any other file beside a ready-made graph may hold its weights.
+_NOTES = {".yaml", ".yml", ".txt", ".md", ".csv", ".log", ".py", ".sh"}
 _version = cache(metadata.version)
 
 
 def _spec(stage: str, settings: dict[str, Any], after: Sequence[str]) -> str:
     code = fingerprint(f"assay.stages.{stage}")
     return json.dumps({"settings": settings, "code": code, "after": _digest(after)}, sort_keys=True)
+
+
+def _chosen(variant: str, settings: str, known: list[Settings]) -> dict[str, Any]:
+    """The runtime settings that an id in a target's path stands for."""
+    by_id = {one.id: one for one in known}
+    if settings not in by_id:
+        raise AssayError(f"{variant} has no settings {settings}. Use one of: {', '.join(by_id)}.")
+    return by_id[settings].chosen
 
 
 def _stamp(files: Iterable[Path]) -> str:

@@ -1,6 +1,7 @@
 """What another tool's ONNX graph takes and gives, and so how to run it."""
 
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ def inspect_graph(path: Path, architecture: Architecture) -> Foreign:
     users = {use.node.op_type for name in past for use in inputs[name].uses()}
     return Foreign(
         files=files,
-        precisions=_precisions(nodes, tensors),
+        weights=_weights(nodes, tensors),
         graph={
             "file": path.name,
             "cache": "shared" if users == {"GroupQueryAttention"} else "growing",
@@ -79,12 +80,15 @@ def _is_tensor(attribute: ir.Attr) -> bool:
     return attribute.type == ir.AttributeType.TENSOR
 
 
-def _precisions(nodes: list[ir.Node], tensors: list[Any]) -> set[str]:
-    packed = [node for node in nodes if node.op_type == "MatMulNBits"]
-    if packed:
-        return {f"int{node.attributes.get_int('bits', 4)}" for node in packed}
-    matrices = [tensor for tensor in tensors if tensor is not None and len(tensor.shape) > 1]
-    return {_PRECISIONS[t.dtype.name] for t in matrices if t.dtype.name in _PRECISIONS}
+def _weights(nodes: list[ir.Node], tensors: list[Any]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for size in (node.attributes.get_int for node in nodes if node.op_type == "MatMulNBits"):
+        counts[f"int{size('bits', 4)}"] += size("N", 0) * size("K", 0)
+    # MatMulNBits packs any width into bytes, so then the tensors' own types say nothing.
+    for tensor in [] if counts else tensors:
+        if tensor is not None and len(tensor.shape) > 1 and tensor.dtype.name in _PRECISIONS:
+            counts[_PRECISIONS[tensor.dtype.name]] += tensor.size
+    return counts
 
 
 def _rounds_activations(node: ir.Node) -> bool:

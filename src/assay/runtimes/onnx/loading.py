@@ -15,6 +15,8 @@ from assay.runtimes.onnx import interface
 from assay.session import SessionSettings
 
 PROVIDERS = {"cpu": "CPUExecutionProvider"}
+_SWITCHES = dict.fromkeys(("true", "yes", "on"), "1") | dict.fromkeys(("false", "no", "off"), "0")
+_KEY_FAMILIES = ("session.", "optimization.", "mlas.", "ep.")
 TYPES = {
     "tensor(float)": np.float32,
     "tensor(float16)": np.float16,
@@ -67,9 +69,7 @@ def check_option(name: str, value: str) -> None:
 def _set(options: Any, name: str, value: str) -> None:
     """A name with a dot is a config entry; any other is an attribute of SessionOptions."""
     if "." in name:
-        options.add_session_config_entry(
-            name, {"true": "1", "false": "0"}.get(value.lower(), value)
-        )
+        options.add_session_config_entry(name, _SWITCHES.get(value.lower(), value))
         return
     attributes = [
         key for key, kind in vars(ort.SessionOptions).items() if isinstance(kind, property)
@@ -88,6 +88,8 @@ def _set(options: Any, name: str, value: str) -> None:
 
 def _is_config_key(name: str) -> bool:
     """ONNX Runtime ignores a key that it does not know, and lists none. Its library holds them."""
+    if not name.startswith(_KEY_FAMILIES):
+        return False
     with (
         Path(native.__file__).open("rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library,

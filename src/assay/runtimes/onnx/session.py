@@ -110,7 +110,8 @@ class OnnxSession(Session):
         self._binding.bind_input(interface.INPUT_IDS, *_buffer(self._tokens))
         lengths = [cached + len(row) for cached, row in zip(past, rows, strict=True)]
         # With the same shapes in every token step, the runtime plans its memory once.
-        columns = np.arange(self.capacity if width == 1 else max(lengths))
+        widest = min(self.capacity, self._architecture.context)  # the rotary tables end there
+        columns = np.arange(max(*lengths, widest if width == 1 else 0))
         self._mask = np.greater.outer(lengths, columns).astype(
             self._types[interface.ATTENTION_MASK]
         )

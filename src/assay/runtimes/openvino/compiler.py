@@ -6,6 +6,7 @@ from pathlib import Path
 import openvino as ov
 
 from assay.artifact import read_manifest
+from assay.errors import AssayError
 from assay.runtimes.openvino import interface
 from assay.runtimes.openvino.properties import (
     compile_properties,
@@ -25,13 +26,24 @@ class Compiler:
         self.times = {"read_ms": (time.perf_counter() - start) * 1000, "compile_ms": 0.0}
         self._wanted = wanted_settings(self.model, self.manifest["settings"], settings)
         self._properties = compile_properties(self._wanted, settings)
+        self._halves = settings.chosen.cache_halves
         self.described: dict[str, str] = {}
 
     def compile(self, model: ov.Model) -> ov.CompiledModel:
         start = time.perf_counter()
-        compiled = self._core.compile_model(model, self._device, self._properties)
+        try:
+            compiled = self._core.compile_model(model, self._device, self._properties)
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[-1]  # the others trace its own source
+            raise AssayError(
+                f"OpenVINO cannot compile the model ({cause}). "
+                "Change the variant's settings or options."
+            ) from None
         self.times["compile_ms"] += (time.perf_counter() - start) * 1000
         found = settings_in_force(compiled, self._wanted)
+        if self._halves:
+            halves = (self._halves.get(half, found["cache_precision"]) for half in ("key", "value"))
+            found["cache_precision"] = "/".join(dict.fromkeys(halves))
         rounded = found["activation_group_size"] != "0"
         self.described = found | {
             "compute": "int8" if rounded else found["inference_precision"],

@@ -1,5 +1,7 @@
 """What another tool's OpenVINO model takes and gives."""
 
+import math
+from collections import Counter
 from pathlib import Path
 
 import openvino as ov
@@ -35,11 +37,13 @@ def inspect_graph(path: Path, architecture: Architecture) -> Foreign:
     last = list(model.outputs[0].partial_shape)[-1]
     vocabulary = last.get_length() if last.is_static else None
     check_sizes(path, architecture, vocabulary=vocabulary, layers=len(model.get_variables()) // 2)
-    constants = [node for node in model.get_ops() if node.get_type_name() == "Constant"]
-    matrices = [node for node in constants if len(node.shape) > 1 and min(node.shape) > 1]
-    types = {node.get_element_type().get_type_name() for node in matrices}
+    weights: Counter[str] = Counter()
+    for node in model.get_ops():
+        if node.get_type_name() == "Constant" and len(node.shape) > 1:
+            kind = node.get_element_type().get_type_name()
+            weights[_PRECISIONS.get(kind, kind)] += math.prod(node.shape)
     return Foreign(
         files={path.name: 0, path.with_suffix(".bin").name: 0},
-        precisions={_PRECISIONS[name] for name in types if name in _PRECISIONS},
+        weights=weights,
         graph={"file": path.name},
     )

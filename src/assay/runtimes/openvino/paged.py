@@ -12,6 +12,7 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 from openvino._offline_transformations import paged_attention_transformation
+from openvino._pyopenvino import InferRequest as NativeRequest
 
 from assay.errors import AssayError
 from assay.runtimes.openvino.compiler import Compiler
@@ -139,6 +140,7 @@ class PagedSession(Session):
     def _call(self, request: ov.InferRequest) -> Logits:
         self.request = request
         start = time.perf_counter()
-        logits = request.infer(share_outputs=True)[0]
+        # The Python subclass's method spends tens of microseconds on sorting out no inputs.
+        (logits,) = NativeRequest.infer(request, {}, True, False).values()
         self._count_call(start)
         return logits.astype(np.float32, copy=False)

@@ -30,21 +30,18 @@ def wanted_settings(
 ) -> dict[str, str]:
     """By our names. Whatever changes the numbers is set, so that no plugin default decides it."""
     group_size = _weight_group_size(model)
-    stored = interface.runtime_options(variant["precision"], math.gcd(group_size, 32))
-    for name in stored:
-        if model.has_rt_info(["runtime_options", name]):
-            stored[name] = model.get_rt_info(["runtime_options", name]).astype(str)
+    defaults = interface.runtime_options(variant["precision"], group_size)
     wanted = {
         "inference_precision": variant.get("activations", "fp32"),
-        "cache_precision": _ours(stored["KV_CACHE_PRECISION"]),
-        "activation_group_size": stored["DYNAMIC_QUANTIZATION_GROUP_SIZE"],
+        "cache_precision": _ours(defaults["KV_CACHE_PRECISION"]),
+        "activation_group_size": defaults["DYNAMIC_QUANTIZATION_GROUP_SIZE"],
     }
     chosen = {key: value for key, value in settings.chosen.chosen.items() if key in _PROPERTIES}
     wanted |= {key: str(value).lower() for key, value in chosen.items()}
     if (narrow := wanted["inference_precision"]) != "fp32":
         # The plugin rounds fp32 activations only, and then has no other float type for the cache.
-        defaults = {"activation_group_size": "0", "cache_precision": narrow}
-        wanted |= {key: value for key, value in defaults.items() if key not in chosen}
+        narrowed = {"activation_group_size": "0", "cache_precision": narrow}
+        wanted |= {key: value for key, value in narrowed.items() if key not in chosen}
     fitting = [size for size in range(_VECTOR, group_size + 1, _VECTOR) if group_size % size == 0]
     if int(wanted["activation_group_size"]) not in (0, *fitting):
         raise AssayError(
