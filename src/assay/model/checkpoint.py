@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that most checkpoints hold)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -59,9 +60,6 @@ class Checkpoint:
         return f"{name}.scales" in self._files
 
     def stored(self, name: str) -> NDArray[Any]:
-        # It teaches numpy the bfloat16 that most checkpoints hold, and takes half a second.
-        import ml_dtypes  # noqa: F401
-
         name = self._stored_as.get(name, name)
         # Opening the file for each tensor drops its mapped pages again, so memory stays flat.
         with _open(self._files[name]) as file:
