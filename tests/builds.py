@@ -45,16 +45,18 @@ class Builds:
     def optimized(self):
         return self._once("optimized", optimize_graph, self.exported())
 
-    def texts(self, purpose):
-        samples = 32 if purpose == "calibration" else 4
+    def texts(self, purpose, samples=None):
+        samples = samples or (32 if purpose == "calibration" else 4)
         build = self.optimized(), self.weights(SAMPLER)
-        return self._once(purpose, sample_texts, self.source, *build, purpose, samples, 64, 1)
+        name = f"{purpose}-{samples}"
+        return self._once(name, sample_texts, self.source, *build, purpose, samples, 64, 1)
 
     def texts_from(self, file, samples, length):
         return self._once(f"{file.stem}-{samples}", read_texts, self.source, file, samples, length)
 
-    def reference(self):
-        return self._once("reference", write_reference, self.source, self.texts("parity"))
+    def reference(self, samples=4):
+        texts = self.texts("parity", samples)
+        return self._once(f"reference-{samples}", write_reference, self.source, texts)
 
     def weights(self, recipe):
         if recipe is None:
@@ -76,9 +78,9 @@ class Builds:
             extra = self._once("tokenizer", convert_tokenizer, self.source)
         return self._once(name, stage, variant, self.source, weights, extra)
 
-    def parity(self, folder):
-        arguments = folder, self.reference(), "cpu", 1, Settings()
-        return read_record(self._once(f"{folder.name}.json", check_parity, *arguments))
+    def parity(self, folder, samples=4):
+        arguments = folder, self.reference(samples), "cpu", 1, Settings()
+        return read_record(self._once(f"{folder.name}-{samples}.json", check_parity, *arguments))
 
     def breaches(self, session, precision):
         """What the default limits say about a session."""

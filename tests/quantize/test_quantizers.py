@@ -104,10 +104,9 @@ def test_gptq_covers_the_head_and_loses_less_than_rounding(builds_of, name):
     head = calibrated.architecture.head.weight
     assert (calibrated.floats(head) != rounded.floats(head)).mean() > 0.05
     assert read_manifest(folders[0])["settings"]["group_size"] == 32
-    gptq_kl, rtn_kl = (
-        builds.parity(builds.variant("onnxruntime", "int4", method=method))["figures"]["kl_mean"]
-        for method in ("gptq", "rtn")
-    )
+    variants = [builds.variant("onnxruntime", "int4", method=m) for m in ("gptq", "rtn")]
+    # A few samples would leave the order to chance.
+    gptq_kl, rtn_kl = (builds.parity(v, samples=64)["figures"]["kl_mean"] for v in variants)
     assert gptq_kl < rtn_kl
 
 

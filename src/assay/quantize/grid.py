@@ -1,7 +1,6 @@
 """Choosing each group's scale and zero point."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -10,9 +9,14 @@ from assay.weights import Bytes, Floats, QuantizedWeight, in_groups, pack
 
 # Fractions of a group's full range to try. Rounding errors weigh more with fewer bits, so
 # clipping harder pays only there.
-_CLIPS = {4: np.linspace(1.0, 0.7, 13), 8: np.linspace(1.0, 0.994, 4)}
-_VALUES_PER_BLOCK = 1 << 17  # the search passes over a block many times, so it should stay cached
+_CLIPS = {4: np.linspace(1.0, 0.9, 3), 8: np.ones(1)}
+# A group's largest weight may matter little, and calibration takes far longer than this search.
+_WEIGHTED_CLIPS = {4: np.linspace(1.0, 0.7, 13), 8: np.linspace(1.0, 0.994, 4)}
+# A block should stay cached over the search's passes, but with shorter calls into numpy, threads
+# mostly wait for the interpreter's lock.
+_VALUES_PER_BLOCK = 1 << 19
 _SMALLEST_SCALE = float(np.finfo(np.float16).smallest_subnormal)
+_LARGEST_SCALE = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True)
@@ -61,37 +65,49 @@ def fit_grid(weight: Floats, scheme: Scheme, importance: Floats | None = None) -
 
 def _search(block: Floats, scheme: Scheme, importance: Floats | None) -> tuple[Floats, Floats]:
     low, high = np.minimum(block.min(axis=0), 0), np.maximum(block.max(axis=0), 0)
-    if not (high - low).max() / 2 ** (scheme.bits - 1) <= np.finfo(np.float16).max:
+    if not (high - low).max() / 2 ** (scheme.bits - 1) <= _LARGEST_SCALE:
         raise AssayError("the model has weights that are not finite or absurdly large. Replace it.")
-    if not scheme.clip_search:
-        return _spanning(low, high, np.float32(1), scheme)
-    clips = _CLIPS[scheme.bits].astype(np.float32)[:, None, None]
-    scales, zero_points = _spanning(low, high, clips, scheme)  # [clips, rows, groups]
-    inverses, lowest, highest = 1 / scales, -zero_points, scheme.top - zero_points
-    totals = np.empty_like(scales)
-    steps, error = np.empty((2, *block.shape), np.float32)  # in units of the scale
-    for clip in range(len(clips)):
-        np.multiply(block, inverses[clip], out=steps)
-        np.rint(steps, out=error)
-        np.maximum(error, lowest[clip], out=error)
-        np.minimum(error, highest[clip], out=error)
-        error -= steps
-        weighted = error if importance is None else np.multiply(error, importance, out=steps)
-        np.einsum("irg,irg->rg", error, weighted, out=totals[clip])
-    best = (totals * scales * scales).argmin(axis=0)[None]
-    return np.take_along_axis(scales, best, 0)[0], np.take_along_axis(zero_points, best, 0)[0]
+    scales, zero_points = _spanning(low, high, scheme)
+    if scheme.clip_search:
+        factors = _best_factors(block / scales, zero_points, scheme, importance)
+        scales = _as_stored(np.clip(scales * factors, -_LARGEST_SCALE, _LARGEST_SCALE))
+    return scales, zero_points
 
 
-def _spanning(low: Floats, high: Floats, clip: Any, scheme: Scheme) -> tuple[Floats, Floats]:
-    """The grid over the fraction `clip` of the range from `low` to `high`."""
+def _best_factors(
+    steps: Floats, zero_points: Floats, scheme: Scheme, importance: Floats | None
+) -> Floats:
+    """What to multiply each scale by, given the weights in units of it.
+
+    Each clip gives a set of integers, and least squares gives the best scale for that set.
+    """
+    clips = (_CLIPS if importance is None else _WEIGHTED_CLIPS)[scheme.bits]
+    lowest, highest = -zero_points, scheme.top - zero_points
+    overlaps, norms = np.empty((2, len(clips), *zero_points.shape), np.float32)
+    integers = np.empty_like(steps)
+    for clip, overlap, norm in zip(clips, overlaps, norms, strict=True):
+        np.multiply(steps, np.float32(1 / clip), out=integers)
+        np.rint(integers, out=integers)
+        np.maximum(integers, lowest, out=integers)
+        np.minimum(integers, highest, out=integers)
+        weighted = integers if importance is None else integers * importance
+        np.einsum("irg,irg->rg", steps, weighted, out=overlap)
+        np.einsum("irg,irg->rg", integers, weighted, out=norm)
+    factors = np.divide(overlaps, norms, out=np.ones_like(norms), where=norms > 0)
+    best = (factors * overlaps).argmax(axis=0)  # the squared error is a constant minus this
+    return np.take_along_axis(factors, best[None], 0)[0]
+
+
+def _spanning(low: Floats, high: Floats, scheme: Scheme) -> tuple[Floats, Floats]:
+    """The grid over the range from `low` to `high`."""
     middle = 2 ** (scheme.bits - 1)
     if scheme.symmetric:
         # There is one more integer below the middle than above. The scale's sign turns that
         # longer side towards the largest weight.
-        scales = _as_stored(np.where(-low >= high, -low, -high) * (clip / middle))
+        scales = _as_stored(np.where(-low >= high, -low, -high) / middle)
         return scales, np.full_like(scales, middle)
-    scales = _as_stored((high - low) * (clip / scheme.top))
-    return scales, np.clip(np.rint(-low * clip / scales), 0, scheme.top)
+    scales = _as_stored((high - low) / scheme.top)
+    return scales, np.clip(np.rint(-low / scales), 0, scheme.top)
 
 
 def _as_stored(scales: Floats) -> Floats:

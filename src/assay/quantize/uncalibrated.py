@@ -11,7 +11,7 @@ from assay.quantize.grid import Scheme
 from assay.quantize.rtn import rtn
 from assay.weights import QuantizedWeight
 
-_VALUES_PER_TASK = 1 << 18  # only this much of a matrix is held in fp32 by each thread
+_VALUES_PER_TASK = 1 << 19  # only this much of a matrix is held in fp32 by each thread
 
 
 def quantize_rtn(
@@ -25,10 +25,8 @@ def quantize_rtn(
         for part in track(parts, "rtn"):
             pending = {}
             for matrix in part:
-                stored, step = (
-                    checkpoint.stored(matrix.weight),
-                    -(-_VALUES_PER_TASK // matrix.inputs),
-                )
+                stored = checkpoint.stored(matrix.weight)
+                step = max(1, _VALUES_PER_TASK // matrix.inputs)
                 strips = [stored[at : at + step] for at in range(0, len(stored), step)]
                 pending[matrix.weight] = pool.map(
                     lambda s: rtn(s.astype(np.float32), scheme), strips

@@ -22,7 +22,7 @@ from assay.session import Logits, Rows, Session, SessionSettings
 
 _PAGE = 32  # tokens; the CPU plugin has no other size
 _CACHES = ("key_cache.", "value_cache.")
-# Inferring shapes takes about 3 ms of a step, whatever the size of the weights. A step that is
+# Inferring shapes takes 2 to 3 ms of a step, whatever the size of the weights. A step that is
 # compiled for fixed shapes saves that, but repacks the weights a second time. Above this size,
 # the gain falls under a tenth.
 _STATIC_STEP_UP_TO_BYTES = 400_000_000
