@@ -118,12 +118,20 @@ class Heat:
 # Rivals stand next to each other, so that the machine drifts least between them.
 _RIVALS = ("genai-int4", "onnx", "nncf", "openvino", "nncf-fp32")
 _MAIN = ("genai-int4", "onnx", "q4_0", "nncf", "openvino", "nncf-fp32")
-_OTHERS = tuple(name for name in ENTRIES if name not in _MAIN)
+_COMPILING = ("compiled-fp32", "compiled-bf16")
+_OTHERS = tuple(name for name in ENTRIES if name not in _MAIN + _COMPILING)
 HEATS = {
     "short": Heat(1, 128, 3, 8, _MAIN, _OTHERS),
-    # `generate` compiles the token step only, so a compiled model's first token is an eager one's.
-    "long": Heat(1, 512, 3, 6, _MAIN, tuple(n for n in _OTHERS if not n.startswith("compiled"))),
+    # With all the others loaded, these would not fit in 24 GB. `generate` compiles the token step
+    # only, so a compiled model's first token is an eager one's, and needs no long prompt.
+    "compiled": Heat(1, 128, 1, FEW_ROUNDS, ("compiled-fp32", "onnx", "compiled-bf16")),
+    "long": Heat(1, 512, 3, 6, _MAIN, _OTHERS),
     "batch4": Heat(4, 32, 1, 7, _RIVALS),
     "batch16": Heat(16, 32, 1, FEW_ROUNDS, _RIVALS),
     "context": Heat(1, 2048, 1, FEW_ROUNDS, _RIVALS),
 }
+
+
+def heat_of(name: str, heat: str) -> str:
+    """The heat in which this entry runs the point of `heat`."""
+    return "compiled" if heat == "short" and name in _COMPILING else heat

@@ -11,7 +11,7 @@ from assay import layout
 from assay.artifact import read_record
 from assay.model.architecture import read_architecture
 from comparison.build_cost import COST
-from comparison.entries import ENTRIES, HEATS, NEW_TOKENS
+from comparison.entries import ENTRIES, HEATS, NEW_TOKENS, heat_of
 from comparison.heats import HEAT
 from comparison.quality import QUALITY
 
@@ -55,7 +55,8 @@ class Results:
         return read_record(Path(QUALITY.format(model=self.model, entry=entry)))
 
     def samples(self, heat: str, name: str, value: Callable[[Any], float]) -> list[float]:
-        return [value(turns[name]) for turns in self.heats[heat]["rounds"] if name in turns]
+        rounds = self.heats[heat_of(name, heat)]["rounds"]
+        return [value(turns[name]) for turns in rounds if name in turns]
 
     def rates(self, heat: str, name: str) -> list[float]:
         tokens = HEATS[heat].batch * (NEW_TOKENS - 1)
@@ -69,11 +70,10 @@ class Results:
 
     def lead(self, heat: str, clock: str, ours: str, peers: Sequence[str]) -> Estimate:
         """How many times as fast as the fastest of `peers`, with each ratio from one round."""
-        rounds = self.heats[heat]["rounds"]
         ratios = [
             [
                 turns[peer][clock] / turns[ours][clock]
-                for turns in rounds
+                for turns in self.heats[heat_of(peer, heat)]["rounds"]
                 if {ours, peer} <= set(turns)
             ]
             for peer in peers
