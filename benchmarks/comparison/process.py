@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -56,7 +57,8 @@ class Worker:
         assert process.stdin is not None
         assert process.stdout is not None
         process.send_signal(signal.SIGCONT)
-        print(json.dumps(request), file=process.stdin, flush=True)
+        with suppress(BrokenPipeError):  # it was killed, which the next lines report
+            print(json.dumps(request), file=process.stdin, flush=True)
         if not (answer := process.stdout.readline()):
             raise RuntimeError(f"{self.name} ended with {process.wait()}. See {self._log.name}.")
         process.send_signal(signal.SIGSTOP)
