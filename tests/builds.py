@@ -1,8 +1,13 @@
 """A model's artifacts, made by the stages on first use and without Snakemake."""
 
-import numpy as np
+import shutil
+import tempfile
+from pathlib import Path
 
-from assay.artifact import read_record
+import numpy as np
+import onnx
+
+from assay.artifact import read_manifest, read_record
 from assay.config import Model, Settings, Variant
 from assay.config.limits import DEFAULT_LIMITS
 from assay.measure.parity import measure_parity
@@ -18,8 +23,9 @@ from assay.stages.parity import check_parity
 from assay.stages.pytorch_variant import write_pytorch_variant
 from assay.stages.quantize import quantize
 from assay.stages.reference import write_reference
-from assay.stages.texts import read_texts, sample_texts
+from assay.stages.texts import sample_texts
 from assay.stages.tokens import LOGITS, read_tokens
+from assay.stages.user_texts import read_texts
 from assay.workflow.specs import SAMPLER
 
 BUILT = ["onnxruntime", "openvino"]
@@ -27,6 +33,20 @@ BUILT = ["onnxruntime", "openvino"]
 
 def load(folder, capacity=64, **chosen):
     return open_session(folder, SessionSettings("cpu", 1, capacity, Settings(**chosen)))
+
+
+def exact_logits(folder, row):
+    """From a quantized variant, with nothing rounded but its weights."""
+    if read_manifest(folder)["settings"]["runtime"] == "openvino":
+        return load(folder, activation_group_size=0, cache_precision="fp32").feed_all([row])[0]
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(folder, Path(scratch, "copy"))
+        model = onnx.load(copy / "model.onnx", load_external_data=False)
+        for attribute in (a for node in model.graph.node for a in node.attribute):
+            if attribute.name == "accuracy_level":
+                attribute.i = 1
+        (copy / "model.onnx").write_bytes(model.SerializeToString())
+        return load(copy).feed_all([row])[0]
 
 
 class Builds:
@@ -52,7 +72,8 @@ class Builds:
         return self._once(name, sample_texts, self.source, *build, purpose, samples, 64, 1)
 
     def texts_from(self, file, samples, length):
-        return self._once(f"{file.stem}-{samples}", read_texts, self.source, file, samples, length)
+        arguments = self.source, str(file), None, samples, length
+        return self._once(f"{file.stem}-{samples}", read_texts, *arguments)
 
     def reference(self, samples=4):
         texts = self.texts("parity", samples)

@@ -6,11 +6,18 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
+WARNING = "warning: "
+
 _SECONDS_BETWEEN_LINES = 2.0
 
 
 def note(message: str) -> None:
     print(time.strftime("%H:%M:%S"), message, flush=True)
+
+
+def warn(message: str) -> None:
+    """The job repeats such a line on the console when it ends."""
+    print(f"{WARNING}{message}", flush=True)
 
 
 def track(items: Sequence[Item], label: str) -> Iterator[Item]:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from assay.errors import AssayError
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -27,6 +29,14 @@ def unpack(packed: Bytes, bits: int) -> Bytes:
     return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
 
 
+def to_fp16(name: str, weight: NDArray[Any]) -> NDArray[np.float16]:
+    with np.errstate(over="ignore"):
+        narrow = weight.astype(np.float16)
+    if not np.isfinite(narrow).all():
+        raise AssayError(f"{name} has values beyond the range of fp16. Use precision fp32.")
+    return narrow
+
+
 def in_groups(rows: NDArray[Any], size: int) -> NDArray[Any]:
     """`[rows, groups, size]`. A short last group is filled with zeros."""
     if missing := -rows.shape[1] % size:
@@ -39,12 +49,14 @@ class QuantizedWeight:
     """`weight[o, i] = (integer[o, i] - zero_point[o, g]) * scale[o, g]`, `g = i // group_size`.
 
     The group size is a power of two. If it does not divide the inputs, the last group is shorter.
+    With a permutation, column `i` of all this belongs to the input `permutation[i]`.
     """
 
     packed: Bytes  # [outputs, inputs * bits / 8]
     scales: NDArray[np.float16]  # [outputs, groups]; may be negative
     zero_points: Bytes | None  # [outputs, groups]; None is symmetric, around 2 ** (bits - 1)
     bits: int
+    permutation: NDArray[np.int32] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -62,32 +74,46 @@ class QuantizedWeight:
 
     def with_dividing_groups(self) -> Self:
         """The same weights in smaller groups that divide the inputs, with repeated scales."""
-        size = math.gcd(self.group_size, self.shape[1])
+        return self.regrouped(math.gcd(self.group_size, self.shape[1]))
+
+    def regrouped(self, size: int) -> Self:
+        """In groups of `size`, which must divide the present size or the one group's inputs."""
         if size == self.group_size:
             return self
         owners = np.arange(0, self.shape[1], size) // self.group_size
         zero_points = None if self.zero_points is None else self.zero_points.take(owners, axis=1)
-        return type(self)(self.packed, self.scales.take(owners, axis=1), zero_points, self.bits)
+        return replace(self, scales=self.scales.take(owners, axis=1), zero_points=zero_points)
 
     def dequantize(self) -> Floats:
         groups = unpack(self.blocks, self.bits).astype(np.float32)
         groups -= 2 ** (self.bits - 1) if self.zero_points is None else self.zero_points[..., None]
         groups *= self.scales[..., None]
-        return np.ascontiguousarray(groups.reshape(len(groups), -1)[:, : self.shape[1]])
+        columns = groups.reshape(len(groups), -1)[:, : self.shape[1]]
+        if self.permutation is not None:
+            columns = columns.take(np.argsort(self.permutation), axis=1)
+        return np.ascontiguousarray(columns)
 
     def rows(self, start: int, stop: int) -> Self:
         zero_points = None if self.zero_points is None else self.zero_points[start:stop]
-        return type(self)(self.packed[start:stop], self.scales[start:stop], zero_points, self.bits)
+        packed, scales = self.packed[start:stop], self.scales[start:stop]
+        return replace(self, packed=packed, scales=scales, zero_points=zero_points)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Matrices of one kind can be stacked."""
+        order = None if self.permutation is None else self.permutation.tobytes()
+        return self.bits, self.group_size, self.zero_points is None, order
 
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
         """One matrix with the outputs of all `parts`, which must be quantized alike."""
-        if len({(p.bits, p.group_size, p.zero_points is None) for p in parts}) > 1:
-            raise ValueError("only weights with the same bits, groups and symmetry can be stacked")
+        if len({part.kind for part in parts}) > 1:
+            raise ValueError("only weights with the same bits, groups and order can be stacked")
         zero_points = [part.zero_points for part in parts if part.zero_points is not None]
         return cls(
             np.concatenate([part.packed for part in parts]),
             np.concatenate([part.scales for part in parts]),
             np.concatenate(zero_points) if zero_points else None,
             parts[0].bits,
+            parts[0].permutation,
         )

@@ -33,7 +33,7 @@ def edit_config(folder, **changes):
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
-        ({"quantization_config": {"bits": 4}}, "quantized model"),
+        ({"quantization_config": {"bits": 4, "group_size": 32}}, "but no packed weights"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "type 'yarn' is not implemented"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

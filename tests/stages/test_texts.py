@@ -1,14 +1,18 @@
+import json
 import shutil
 
 import numpy as np
 import pytest
 
+from assay.artifact import read_manifest
 from assay.errors import AssayError
 from assay.model.tokenizer import load_tokenizer
-from assay.stages.texts import read_texts, sample_texts
+from assay.stages.texts import sample_texts
 from assay.stages.tokens import LOGITS, read_tokens
+from assay.stages.user_texts import read_texts
 from assay.workflow.specs import SAMPLER
 
+from hub import COMMIT, serving
 from tiny import TEXT, add_start_token, oracle
 
 LINES = TEXT.replace(". ", ".\n")
@@ -16,7 +20,7 @@ LINES = TEXT.replace(". ", ".\n")
 
 def tokens_of(source, tmp_path, content, samples=3):
     (tmp_path / "text.txt").write_bytes(content)
-    read_texts(source, tmp_path / "text.txt", samples, 32, tmp_path / "texts")
+    read_texts(source, str(tmp_path / "text.txt"), None, samples, 32, tmp_path / "texts")
     return read_tokens(tmp_path / "texts")
 
 
@@ -60,3 +64,42 @@ def test_built_in_texts_do_not_depend_on_the_date(builds, tmp_path):
 def test_the_reference_is_transformers_own_output(builds):
     expected = oracle(builds.source, read_tokens(builds.reference()).tolist())
     np.testing.assert_allclose(np.load(builds.reference() / LOGITS), expected, atol=1e-4)
+
+
+def test_documents_are_joined_and_chats_take_the_template(builds, tmp_path):
+    source = shutil.copytree(builds.source, tmp_path / "source")
+    add_start_token(source)
+    chat = [{"role": "user", "content": "Hi"}]
+    (tmp_path / "a.json").write_text(json.dumps([chat, "One.", "Two and more."]))
+    arguments = source, str(tmp_path / "a.json"), None, 1, 16, tmp_path / "texts"
+    read_texts(*arguments)
+    (row,) = read_tokens(tmp_path / "texts")
+    assert load_tokenizer(source).decode(row) == "<s>Hi</s><s>\n\nOne.\n\nTwo"
+    (source / "chat_template.jinja").write_text("{{ raise_exception('No system prompt') }}")
+    with pytest.raises(AssayError, match=r"refuses the chat that starts 'Hi' \(No system prompt"):
+        read_texts(*arguments)
+    (source / "chat_template.jinja").unlink()
+    with pytest.raises(AssayError, match="no chat template"):
+        read_texts(*arguments)
+
+
+def test_a_hub_data_set_is_pinned_and_fetched_only_as_far_as_needed(builds, tmp_path):
+    names = ["en/test-0.jsonl", "en/test-1.jsonl", "en/test-2.jsonl", "en/train.jsonl", "load.py"]
+    files = {name: json.dumps({"body": f"{name}. "}).encode() for name in names}
+    script = """
+from pathlib import Path
+from assay.stages.user_texts import read_texts
+for address in sys.argv[2:]:
+    try:
+        read_texts(Path(sys.argv[1]), f"hf://datasets/{address}", "body", 1, 32, Path("texts"))
+    except AssayError as error:
+        print(error, file=sys.stderr)
+"""
+    with serving(files, tmp_path) as run:
+        errors, fetched = run(script, builds.source, "a/b", "a/unknown/x", "a/b@v1/en/test-*")
+    assert "names no data file of a/b, which has en/test-0.jsonl, " in errors
+    assert "a/unknown is neither a folder nor a data set on the hub" in errors
+    assert [name for name in fetched if "." in name] == ["test-0.jsonl", "test-1.jsonl"]
+    assert read_manifest(tmp_path / "texts")["settings"]["text_revision"] == COMMIT
+    (row,) = read_tokens(tmp_path / "texts")
+    assert load_tokenizer(builds.source).decode(row) == "en/test-0.jsonl. \n\nen/test-1.jso"

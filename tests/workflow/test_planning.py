@@ -62,7 +62,9 @@ def config(builds, tmp_path, monkeypatch):
             {"variants": {"v": {"runtime": "openvino", "precision": "fp32", "path": "model"}}},
             "variants.v.path: model holds no .xml model",
         ),
-        ({"calibration": {"text": "a.JSONL"}}, "calibration.text: a.JSONL is not plain text"),
+        ({"parity": {"text": "a.txt", "column": "x"}}, "parity.text: a.txt is plain text"),
+        ({"parity": {"text": "hf://a/b"}}, "parity.text: this is no address of a hub data set"),
+        ({"calibration": {"text": "a.JSONL"}}, "calibration.text: a.JSONL cannot be read"),
         (
             {"parity": {"text": "a.txt"}, "calibration": {"text": "same.txt"}},
             "the calibration text",

@@ -20,8 +20,8 @@ rule reference:
 rule parity:
     """Compare a variant's logits with the reference."""
     input:
+        unpack(lambda w: inputs.for_parity(settings, w.model, w.variant)),
         variant=manifest(layout.VARIANT),
-        reference=manifest(layout.REFERENCE),
     output:
         layout.PARITY,
     params:

@@ -16,3 +16,21 @@ rule quantize:
         "results/logs/{model}/quantize/{recipe}.log",
     script:
         "../scripts/quantize.py"
+
+
+rule gptq_checkpoint:
+    """Save a recipe's weights in the format that gptqmodel loads."""
+    input:
+        source=manifest(layout.SOURCE),
+        weights=manifest(layout.WEIGHTS),
+    output:
+        directory(layout.CHECKPOINT),
+        manifest(layout.CHECKPOINT),
+    params:
+        spec=lambda w: specs.gptq_checkpoint(w.model, w.recipe),
+    resources:
+        machine=share(1),
+    log:
+        "results/logs/{model}/checkpoints/{recipe}.log",
+    script:
+        "../scripts/gptq_checkpoint.py"

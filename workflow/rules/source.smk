@@ -32,6 +32,24 @@ rule texts:
         "../scripts/texts.py"
 
 
+rule overlap:
+    """Check that a model's two texts share no passage."""
+    input:
+        source=manifest(layout.SOURCE),
+        calibration=lambda w: manifest(layout.TEXTS, model=w.model, purpose="calibration"),
+        parity=lambda w: manifest(layout.TEXTS, model=w.model, purpose="parity"),
+    output:
+        layout.OVERLAP,
+    params:
+        spec=lambda w: specs.overlap(w.model),
+    resources:
+        machine=share(1),
+    log:
+        "results/logs/{model}/texts/overlap.log",
+    script:
+        "../scripts/overlap.py"
+
+
 rule prompts:
     """Tokenize the text that timed prompts are cut from."""
     input:

@@ -22,6 +22,13 @@ class Model(Section):
     """A hub id or a folder."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
+    reference: str | None = None
+    """For a GPTQ or AWQ checkpoint: the entry of `models` that it is measured against."""
+
+    @property
+    def files(self) -> dict[str, Any]:
+        """The keys that decide which files are fetched."""
+        return self.model_dump(exclude={"reference"})
 
     @property
     def folder(self) -> Path:
@@ -32,21 +39,28 @@ class Model(Section):
         return not _HUB_ID.fullmatch(self.source) or self.folder.is_dir()
 
 
-class Calibration(Section):
+class Text(Section):
     text: str | None = None
-    """A plain text file. If left out, the model writes its own text."""
-    samples: Count = 64
+    """A file, or hf://datasets/owner/name/path. If left out, the model writes its own text."""
+    column: str | None = None
+    """The column to read; text or messages if left out."""
     length: Annotated[Whole, Field(ge=16)] = 256
     """Tokens per sample."""
 
+    @model_validator(mode="after")
+    def _has_columns(self) -> Self:
+        if self.column is not None and self.text is None:
+            raise KeyProblem("column", "the built-in text has none. Name a text, or leave it out.")
+        return self
 
-class Parity(Section):
-    text: str | None = None
-    """A plain text file. If left out, the model writes its own text."""
+
+class Calibration(Text):
+    samples: Count = 64
+
+
+class Parity(Text):
     tokens: Count = 2048
     """Rounded up to whole samples."""
-    length: Annotated[Whole, Field(ge=16)] = 256
-    """Tokens per sample."""
     limits: Annotated[dict[Precision, Limits], BeforeValidator(each_once)] = Field(
         default_factory=dict
     )
@@ -116,6 +130,12 @@ class Config(Section):
         for name in self.models:
             if name.lower() == "logs" or name.lower().startswith(("report.", "summary.")):
                 raise KeyProblem(f"models.{name}", "results/ uses this name. Choose another.")
+            if (reference := self.reference_of(name)) not in self.models:
+                raise KeyProblem(
+                    f"models.{name}.reference",
+                    f"{reference} is not under models. Give the float model an entry of its own, "
+                    f"and name that. {suggest(reference, self.models)}",
+                )
         for name, variant in self.variants.items():
             for model in variant.models or ():
                 if model not in self.models:
@@ -129,6 +149,18 @@ class Config(Section):
                     "a ready-made model was made from one model. Name that one here.",
                 )
         return self
+
+    @property
+    def texts(self) -> dict[str, Calibration | Parity]:
+        return {"calibration": self.calibration, "parity": self.parity}
+
+    @property
+    def may_share_text(self) -> bool:
+        """The two built-in texts start from different prompts."""
+        return any(section.text is not None for section in self.texts.values())
+
+    def reference_of(self, model: str) -> str:
+        return self.models[model].reference or model
 
     def variants_of(self, model: str) -> dict[str, Variant]:
         return {n: v for n, v in self.variants.items() if v.models is None or model in v.models}

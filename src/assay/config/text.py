@@ -1,8 +1,14 @@
 """Text files as people save them."""
 
 import codecs
+import gzip
+import io
 import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TextIO
 
 from assay.errors import AssayError
 
@@ -18,17 +24,33 @@ def user_path(typed: str) -> Path:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or any Unicode with a byte order mark. Line ends become newlines."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise AssayError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
-    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise AssayError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+    with open_text(path) as file:
+        text = file.read()
     if "\0" in text:
         raise AssayError(f"{path} is not plain text. Save it as UTF-8 text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """UTF-8, or any Unicode with a byte order mark, gzipped or not. Line ends become newlines."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rb") as file:
+            first = file.peek(4)
+            encoding = next((name for m, name in _MARKS if first.startswith(m)), "utf-8-sig")
+            text = io.TextIOWrapper(file, encoding)
+            try:
+                yield text
+            except UnicodeDecodeError as error:
+                # The error knows its place in the last block that was read, and no more.
+                before = file.tell() - len(error.object) + error.start
+                file.seek(0)
+                line = file.read(before).count(b"\n") + 1
+                raise AssayError(
+                    f"{path}: line {line} is not UTF-8. Save the file as UTF-8."
+                ) from None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise AssayError(f"{path} is not a whole gzip file. Download or copy it again.") from None
+    except OSError as error:
+        raise AssayError(f"{path} cannot be read ({error.strerror}). Check the path.") from None

@@ -29,6 +29,10 @@ class Recipe(Section):
     clip_search: bool = True
 
     @property
+    def is_calibrated(self) -> bool:
+        return self.method != "rtn"
+
+    @property
     def name(self) -> str:
         parts = [self.method, f"int{self.bits}"]
         parts += [f"g{self.group_size}"] if self.group_size else []
@@ -61,7 +65,7 @@ class Variant(Section):
         self._check_route()
         self.settings.check_for(self.runtime, self.resolved_activations)
         if self.precision not in BITS:
-            for key in self._quantizer_keys():
+            for key in self.quantizer_keys():
                 raise KeyProblem(key, f"{self.precision} is not quantized. Leave {key} out.")
             if any(self.settings.activation_group_size or ()):
                 raise KeyProblem(
@@ -97,7 +101,7 @@ class Variant(Section):
                 "with settings: {inference_precision: bf16}.",
             )
         elif self.path is not None:
-            unused = ("exporter", "activations", *self._quantizer_keys())
+            unused = ("exporter", "activations", *self.quantizer_keys())
             why = "a ready-made model is used as it is"
         elif self.exporter == "optimum":
             if self.precision in BITS:
@@ -111,7 +115,7 @@ class Variant(Section):
             if getattr(self, key) is not None:
                 raise KeyProblem(key, f"{why}. Leave {key} out.")
 
-    def _quantizer_keys(self) -> dict[str, Any]:
+    def quantizer_keys(self) -> dict[str, Any]:
         keys = {"method", "group_size", "symmetric", "clip_search"}
         return self.model_dump(include=keys, exclude_none=True)
 
@@ -125,7 +129,11 @@ class Variant(Section):
         if self.precision not in BITS or self.route != "assay":
             return None
         defaults = {"method": "rtn", "bits": BITS[self.precision]}
-        return Recipe.model_validate(defaults | self._quantizer_keys())
+        return Recipe.model_validate(defaults | self.quantizer_keys())
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.recipe is not None and self.recipe.is_calibrated
 
     @property
     def resolved_activations(self) -> Activations:

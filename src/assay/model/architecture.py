@@ -80,8 +80,13 @@ class Architecture:
     @property
     def matrices(self) -> list[Linear]:
         """Everything that gets quantized, a tied embedding once."""
-        inner = [linear for layer in self.layers for linear in layer.linears]
-        return inner + ([self.head] if self.tied else [self.embedding, self.head])
+        return [matrix for part in self.parts for matrix in part]
+
+    @property
+    def parts(self) -> list[list[Linear]]:
+        """The matrices of each layer, then the embedding, then the head if it is another."""
+        tables = dict.fromkeys([self.embedding, self.head])
+        return [layer.linears for layer in self.layers] + [[table] for table in tables]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -95,6 +100,11 @@ class Architecture:
             if linear.has_bias:
                 shapes[linear.bias] = (linear.outputs,)
         return shapes
+
+    @property
+    def vectors(self) -> list[str]:
+        """The norms and the biases."""
+        return [name for name, shape in self.shapes.items() if len(shape) == 1]
 
     @property
     def parameters(self) -> int:
@@ -197,8 +207,6 @@ def _refuse_unimplemented(config: Mapping[str, Any]) -> None:
             f"architectures names {config['architectures']}, not a causal language model. "
             "Use a model that generates text."
         )
-    if config.get("quantization_config"):
-        raise AssayError("quantization_config marks a quantized model. Use its float original.")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise AssayError(
             f"hidden_act {config['hidden_act']!r} is not implemented. Use a model with 'silu'."

@@ -1,100 +1,112 @@
 """Checkpoints in safetensors, float or quantized, read and written one tensor at a time."""
 
+import itertools
 import json
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that most checkpoints hold)
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from assay.errors import AssayError
-from assay.model.architecture import dangling, read_architecture
-from assay.model.files import INDEX, weight_files
+from assay.model.architecture import Linear, read_architecture
+from assay.model.files import INDEX
+from assay.model.packed import PackedMatrix
+from assay.model.packing import SETTINGS, copy_plain_config, read_packing
+from assay.model.tensors import Tensors
 from assay.weights import Floats, QuantizedWeight
 
 Tensor = NDArray[Any] | QuantizedWeight
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
-
 
 class Checkpoint:
-    """A folder with `config.json` and tensors whose shapes have been checked against it."""
+    """A folder with `config.json` and tensors whose shapes have been checked against it.
+
+    A matrix is float, `quantized` in our own form, or `packed` as GPTQ or AWQ. Only `packed` gives
+    the last kind's integers; everything else here takes it for the floats that it stands for.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.architecture = read_architecture(folder)
-        self._files: dict[str, Path] = {}
-        shapes: dict[str, tuple[int, ...]] = {}
-        dtypes: dict[str, str] = {}
-        for path in map(folder.joinpath, weight_files(folder)):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118  (not a dict)
-                    self._files[name] = path
-                    shapes[name] = tuple(file.get_slice(name).get_shape())
-                    dtypes[name] = file.get_slice(name).get_dtype()
+        self.packing = read_packing(folder)
+        self._tensors = Tensors(folder)
         self._stored_as: dict[str, str] = {}
         if self.architecture.tied:
             self._find_tied_table()
+        self.packed = {
+            matrix.weight: self._packed(matrix)
+            for matrix in self.architecture.matrices
+            if f"{matrix.name}.qweight" in self._tensors
+        }
+        if self.packing and not self.packed:
+            raise AssayError(
+                f"{folder} has quantization settings but no packed weights. "
+                "Use the config that belongs to these weights."
+            )
         for name, shape in self.architecture.shapes.items():
-            if self.is_quantized(name):
-                continue
-            key = self._stored_as.get(name, name)
-            if (stored := shapes.get(key)) != shape:
-                found = "is missing" if stored is None else f"has the shape {list(stored)}"
-                raise AssayError(
-                    f"{folder}: the tensor {name} {found}, but config.json asks for "
-                    f"{list(shape)}. Use the config that belongs to these weights."
-                )
-            if dtypes[key] not in _FLOATS:
-                raise AssayError(
-                    f"{folder}: the tensor {name} is stored as {dtypes[key]}. "
-                    "Use the model's float original."
-                )
+            if not self.is_quantized(name) and name not in self.packed:
+                self._tensors.require(self._stored_as.get(name, name), shape)
 
     def is_quantized(self, name: str) -> bool:
-        return f"{name}.scales" in self._files
+        return f"{name}.scales" in self._tensors
 
     def stored(self, name: str) -> NDArray[Any]:
-        name = self._stored_as.get(name, name)
-        # Opening the file for each tensor drops its mapped pages again, so memory stays flat.
-        with _open(self._files[name]) as file:
-            return file.get_tensor(name)
+        return self._tensors[self._stored_as.get(name, name)]
 
     def floats(self, name: str) -> Floats:
+        if name in self.packed:
+            return self.packed[name].read().dequantize()
         if self.is_quantized(name):
             return self.quantized(name).dequantize()
         return self.stored(name).astype(np.float32, copy=False)
 
     def quantized(self, name: str) -> QuantizedWeight:
-        bits = 4 if f"{name}.uint4" in self._files else 8
-        zero_points = f"{name}.zero_points"
+        def optional(suffix: str) -> NDArray[Any] | None:
+            return self.stored(f"{name}.{suffix}") if f"{name}.{suffix}" in self._tensors else None
+
+        bits = 4 if f"{name}.uint4" in self._tensors else 8
         return QuantizedWeight(
             packed=self.stored(f"{name}.uint{bits}"),
             scales=self.stored(f"{name}.scales"),
-            zero_points=self.stored(zero_points) if zero_points in self._files else None,
+            zero_points=optional("zero_points"),
             bits=bits,
+            permutation=optional("permutation"),
         )
 
-    def matrix(self, names: Sequence[str]) -> Floats | QuantizedWeight:
-        """The named matrices as one, with their outputs in that order."""
-        if self.is_quantized(names[0]):
-            return QuantizedWeight.stack([self.quantized(name) for name in names])
-        parts = [self.floats(name) for name in names]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    def matrix(self, name: str) -> Floats | QuantizedWeight:
+        return self.quantized(name) if self.is_quantized(name) else self.floats(name)
+
+    def stacked(self, names: Sequence[str]) -> dict[tuple[str, ...], Floats | QuantizedWeight]:
+        """The named matrices in that order, with neighbours of one kind joined into one."""
+        matrices: dict[str, Any] = {name: self.matrix(name) for name in names}
+        joined: dict[tuple[str, ...], Floats | QuantizedWeight] = {}
+        for kind, run in itertools.groupby(names, lambda n: getattr(matrices[n], "kind", None)):
+            key = tuple(run)
+            parts = [matrices[name] for name in key]
+            join: Any = QuantizedWeight.stack if kind else np.concatenate
+            joined[key] = parts[0] if len(parts) == 1 else join(parts)
+        return joined
+
+    def _packed(self, matrix: Linear) -> PackedMatrix:
+        if self.packing is None:
+            raise AssayError(
+                f"{self.folder}: {matrix.name} is packed, but there are no quantization settings. "
+                f"Put the checkpoint's {SETTINGS} beside it."
+            )
+        return PackedMatrix(self._tensors, matrix, self.packing)
 
     def _find_tied_table(self) -> None:
         """A file may hold it under the embedding's name, the head's, or both."""
-        table, head = self.architecture.embedding.weight, f"{self.architecture.family.head}.weight"
-        if head not in self._files:
-            return
-        if table not in self._files:
+        module = self.architecture.family.head
+        table, head = self.architecture.embedding.weight, f"{module}.weight"
+        if head in self._tensors and table not in self._tensors:
             self._stored_as[table] = head
-        elif not np.array_equal(self.stored(table), self.stored(head)):
+        elif f"{module}.qweight" in self._tensors or (
+            head in self._tensors and not np.array_equal(self.stored(table), self.stored(head))
+        ):
             # transformers would keep both, so building from one would give another model.
             raise AssayError(
                 f"{self.folder}: config.json ties {head} to {table}, but they differ. "
@@ -119,33 +131,17 @@ class CheckpointWriter:
                 arrays[f"{name}.scales"] = tensor.scales
                 if tensor.zero_points is not None:
                     arrays[f"{name}.zero_points"] = tensor.zero_points
+                if tensor.permutation is not None:
+                    arrays[f"{name}.permutation"] = tensor.permutation
             else:
                 arrays[name] = tensor
         shard = f"weights-{self._shards:03}.safetensors"
-        save_file({k: np.ascontiguousarray(v) for k, v in arrays.items()}, self._folder / shard)
+        arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        save_file(arrays, self._folder / shard, {"format": "pt"})  # other loaders ask for it
         self._index |= dict.fromkeys(arrays, shard)
         self._shards += 1
 
     def close(self) -> None:
-        (self._folder / INDEX).write_text(json.dumps({"weight_map": self._index}, indent=1))
-        shutil.copyfile(self._source / "config.json", self._folder / "config.json")
-
-
-def to_fp16(name: str, weight: Floats) -> NDArray[np.float16]:
-    with np.errstate(over="ignore"):
-        narrow = weight.astype(np.float16)
-    if not np.isfinite(narrow).all():
-        raise AssayError(f"{name} has values beyond the range of fp16. Use precision fp32.")
-    return narrow
-
-
-def _open(path: Path) -> Any:
-    if path.is_symlink() and not path.exists():
-        raise dangling(path)
-    try:
-        return safe_open(path, framework="np")
-    except (SafetensorError, FileNotFoundError) as error:
-        raise AssayError(
-            f"{path.resolve()} is missing, truncated or damaged ({error}). "
-            "Download or copy it again."
-        ) from None
+        index = {"metadata": {}, "weight_map": self._index}
+        (self._folder / INDEX).write_text(json.dumps(index, indent=1))
+        copy_plain_config(self._source, self._folder)

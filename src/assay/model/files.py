@@ -1,16 +1,20 @@
 """The files of a model's folder."""
 
+import shutil
 from pathlib import Path
 
 from assay.errors import AssayError
 from assay.model.architecture import read_json
+from assay.model.packing import SETTINGS, copy_plain_config, read_packing
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+SOURCE_CARD = "README.source.md"
 
 # The small files that travel with the weights.
 COMPANIONS = (
     "config.json",
+    SETTINGS,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -32,6 +36,8 @@ def weight_files(folder: Path) -> list[str]:
     if (folder / SINGLE).is_symlink() or (folder / SINGLE).exists():
         return [SINGLE]
     if not (folder / INDEX).exists():
+        if found := _auto_gptq_file(folder):
+            return [found]
         raise AssayError(
             f"{folder} has neither {SINGLE} nor {INDEX}. Use a model with safetensors weights; "
             "pickled ones are not read."
@@ -46,6 +52,20 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
+def auto_gptq_names(folder: Path) -> list[str]:
+    """auto-gptq names its one file as its settings say, or else after its bits and groups."""
+    packing = read_packing(folder)
+    if packing is None:
+        return []
+    stems = [packing.file_stem, f"gptq_model-{packing.bits}bit-{packing.group_size}g"]
+    return [f"{stem}.safetensors" for stem in stems if stem]
+
+
+def _auto_gptq_file(folder: Path) -> str | None:
+    present = {path.name for path in folder.iterdir()}
+    return next((name for name in auto_gptq_names(folder) if name in present), None)
+
+
 def require_tokenizer(folder: Path) -> None:
     if not any((folder / n).exists() for n in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise AssayError("the model has no tokenizer. Add tokenizer.json to its folder.")
@@ -53,6 +73,14 @@ def require_tokenizer(folder: Path) -> None:
 
 def companions(folder: Path) -> list[Path]:
     return sorted(path for name in COMPANIONS for path in folder.glob(name) if path.is_file())
+
+
+def copy_companions(source: Path, folder: Path) -> None:
+    """For a folder with other weights than the source's, and a model card of its own."""
+    for path in companions(source):
+        if path.name != SETTINGS:
+            shutil.copyfile(path, folder / (SOURCE_CARD if path.name == "README.md" else path.name))
+    copy_plain_config(source, folder)
 
 
 def special_tokens(folder: Path, kind: str) -> list[int]:

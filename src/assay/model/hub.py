@@ -1,7 +1,7 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import errors as hub_errors
@@ -10,7 +10,8 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from assay.config import Model
 from assay.errors import AssayError, describe
 from assay.model.architecture import read_architecture
-from assay.model.files import COMPANIONS, INDEX, SINGLE, weight_files
+from assay.model.files import COMPANIONS, INDEX, SINGLE, auto_gptq_names, weight_files
+from assay.model.packing import SETTINGS
 
 
 class DownloadError(AssayError):
@@ -18,48 +19,50 @@ class DownloadError(AssayError):
 
 
 def fetch_config(model: Model) -> Path:
-    """A folder that holds the model's `config.json`."""
+    """A folder that holds the model's `config.json`, and its quantization settings if any."""
     if model.is_local:
         return model.folder
-    with _explained(model):
-        return Path(hf_hub_download(model.source, "config.json", revision=model.revision)).parent
+    with explained(model.source, model.revision):
+        folder = Path(hf_hub_download(model.source, "config.json", revision=model.revision)).parent
+        with suppress(hub_errors.EntryNotFoundError):
+            hf_hub_download(model.source, SETTINGS, revision=folder.name)
+    return folder
 
 
 def fetch(model: Model) -> tuple[Path, str | None]:
     """The folder with the model's files, and the hub commit that they come from."""
     folder = fetch_config(model)
     read_architecture(folder)  # an unsupported model is refused before its weights are fetched
+    first = [*COMPANIONS, INDEX, SINGLE, *auto_gptq_names(folder)]
     if model.is_local:
         return folder, None
     commit = folder.name
-    with _explained(model):
-        snapshot_download(
-            model.source, revision=commit, allow_patterns=[*COMPANIONS, INDEX, SINGLE]
-        )
+    with explained(model.source, model.revision):
+        snapshot_download(model.source, revision=commit, allow_patterns=first)
         snapshot_download(model.source, revision=commit, allow_patterns=weight_files(folder))
     return folder, commit
 
 
 @contextmanager
-def _explained(model: Model) -> Iterator[None]:
+def explained(name: str, revision: str | None, kind: str = "model") -> Iterator[None]:
     try:
         yield
     except hub_errors.GatedRepoError:
         raise AssayError(
-            f"{model.source} is gated. Accept its terms on the hub, then run `hf auth login` "
+            f"{name} is gated. Accept its terms on the hub, then run `hf auth login` "
             "or set HF_TOKEN."
         ) from None
     except hub_errors.RevisionNotFoundError:
         raise AssayError(
-            f"{model.source} has no revision {model.revision!r}. Name a branch, tag or commit."
+            f"{name} has no revision {revision!r}. Name a branch, tag or commit."
         ) from None
     except hub_errors.RepositoryNotFoundError:
         raise AssayError(
-            f"{model.source} is neither a folder nor a model on the hub. Check the spelling; "
-            "for a private model, run `hf auth login` or set HF_TOKEN."
+            f"{name} is neither a folder nor a {kind} on the hub. Check the spelling; "
+            f"for a private {kind}, run `hf auth login` or set HF_TOKEN."
         ) from None
     except (OSError, hub_errors.HTTPError) as error:  # type: ignore[attr-defined]
         raise DownloadError(
-            f"{model.source} could not be downloaded ({describe(error.__cause__ or error)}). "
+            f"{name} could not be downloaded ({describe(error.__cause__ or error)}). "
             "Check the name, the network and HF_ENDPOINT, then run again."
         ) from None

@@ -3,11 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from assay.errors import AssayError, describe
 from assay.model.architecture import Architecture
 from assay.model.files import require_tokenizer
+
+# Some chat templates state today's date, which would make another text each day.
+_FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -24,6 +28,26 @@ def load_tokenizer(folder: Path) -> Any:
 def start_tokens(tokenizer: Any) -> list[int]:
     """The start token, if the tokenizer begins each text with one."""
     return [i for i in tokenizer("")["input_ids"][:1] if i == tokenizer.bos_token_id]
+
+
+def encode_chat(
+    tokenizer: Any, messages: list[dict[str, Any]], add_generation_prompt: bool
+) -> list[int]:
+    if not tokenizer.chat_template:
+        raise AssayError("the model has no chat template to format messages with. Use plain text.")
+    try:
+        text = tokenizer.apply_chat_template(
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            tokenize=False,
+            chat_template=_FIXED_DATE + tokenizer.get_chat_template(),
+        )
+    except TemplateError as error:
+        raise AssayError(
+            f"the model's chat template refuses the chat that starts "
+            f"{messages[0]['content']!r:.60} ({error}). Correct or remove that chat."
+        ) from None
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def check_vocabulary(rows: list[list[int]], architecture: Architecture) -> None:

@@ -18,14 +18,12 @@ def quantize_rtn(
     checkpoint: Checkpoint, scheme: Scheme, threads: int = 1
 ) -> Iterator[dict[str, QuantizedWeight]]:
     """Yield the quantized matrices of each layer, then the embedding and the head."""
-    architecture = checkpoint.architecture
-    parts = [layer.linears for layer in architecture.layers]
-    parts += [[matrix] for matrix in dict.fromkeys([architecture.embedding, architecture.head])]
     with ThreadPoolExecutor(threads) as pool:
-        for part in track(parts, "rtn"):
+        for part in track(checkpoint.architecture.parts, "rtn"):
             pending = {}
             for matrix in part:
-                stored = checkpoint.stored(matrix.weight)
+                is_packed = matrix.weight in checkpoint.packed
+                stored = (checkpoint.floats if is_packed else checkpoint.stored)(matrix.weight)
                 step = max(1, _VALUES_PER_TASK // matrix.inputs)
                 strips = [stored[at : at + step] for at in range(0, len(stored), step)]
                 pending[matrix.weight] = pool.map(

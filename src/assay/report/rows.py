@@ -53,6 +53,7 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
         "exporter": None if variant.runtime == "pytorch" else variant.route,
         "method": variant.recipe.method if variant.recipe else None,
         "source": config.models[subject.model].source,
+        "parity_model": config.reference_of(subject.model),
         "runtime_settings": _pairs(_asked(subject)),
         "threads": subject.settings.threads,
     }
@@ -60,6 +61,7 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
         return row | {"status": "error", "reason": manifest}
     row |= {
         "revision": manifest["revision"],
+        "method": manifest["settings"].get("method"),
         "group_size": manifest["settings"].get("group_size"),
         "size_mb": manifest["size_bytes"] / 1e6,
         "bits_per_weight": manifest["size_bytes"] * 8 / manifest["parameters"],

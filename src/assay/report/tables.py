@@ -48,6 +48,7 @@ _SIZE_AND_QUALITY = (
     "kl_cached",
     "kl_ragged",
     "path_kl",
+    "parity_model",
     "parity_text",
     "parity_tokens",
 )

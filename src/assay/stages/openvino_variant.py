@@ -25,8 +25,5 @@ def write_openvino_variant(
         for name in read_manifest(tokenizer)["files"]:
             shutil.copyfile(tokenizer / name, draft.folder / name)
         draft.model_files = write_openvino(
-            Checkpoint(weights),
-            draft.folder,
-            precision=variant.precision,
-            group_size=draft.manifest["settings"].get("group_size"),
+            Checkpoint(weights), draft.folder, precision=variant.precision
         )

@@ -1,17 +1,44 @@
 """Write the PyTorch variant: the source's own weights, which take its precision on loading."""
 
 from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
 
 from assay.config import Variant
-from assay.model.checkpoint import Checkpoint
+from assay.model.checkpoint import Checkpoint, CheckpointWriter
+from assay.model.files import weight_files
 from assay.stages.download import link_weights
 from assay.stages.variant import draft_variant
+from assay.weights import to_fp16
 
-_NOTES = """\
+_LINKED = """\
 transformers loads this folder as it is. The weights are links to the source's files, so copy it
 with a tool that follows links, such as `cp -RL`."""
+_DEQUANTIZED = "transformers loads this folder as it is. It holds the source's weights dequantized."
 
 
 def write_pytorch_variant(variant: Variant, source: Path, output: Path) -> None:
-    with draft_variant(variant, source, source, (), _NOTES, output) as draft:
-        draft.model_files = link_weights(Checkpoint(source), draft.folder)
+    checkpoint = Checkpoint(source)
+    notes = _DEQUANTIZED if checkpoint.packed else _LINKED
+    with draft_variant(variant, source, source, (), notes, output) as draft:
+        if checkpoint.packed:
+            draft.model_files = _write_floats(checkpoint, variant.precision, draft.folder)
+        else:
+            draft.model_files = link_weights(checkpoint, draft.folder)
+
+
+def _write_floats(checkpoint: Checkpoint, precision: str, folder: Path) -> list[str]:
+    def floats(name: str) -> Any:
+        weight = checkpoint.floats(name)
+        if precision == "fp16":
+            return to_fp16(name, weight)
+        return weight.astype(ml_dtypes.bfloat16 if precision == "bf16" else np.float32, copy=False)
+
+    writer = CheckpointWriter(folder, checkpoint.folder)
+    for part in checkpoint.architecture.parts:
+        writer.add_shard({matrix.weight: floats(matrix.weight) for matrix in part})
+    writer.add_shard({name: floats(name) for name in checkpoint.architecture.vectors})
+    writer.close()
+    return weight_files(folder)

@@ -1,12 +1,14 @@
 """Quantize a checkpoint once, for every runtime that packs it."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from assay import artifact
 from assay.config import Recipe
-from assay.model.checkpoint import Checkpoint, CheckpointWriter
+from assay.model.checkpoint import Checkpoint, CheckpointWriter, Tensor
 from assay.model.groups import choose_group_size
 from assay.quantize.grid import Scheme
+from assay.quantize.imported import import_weights
 from assay.quantize.uncalibrated import quantize_rtn
 from assay.stages.tokens import read_tokens
 
@@ -20,7 +22,11 @@ def quantize(
     scheme = Scheme(recipe.bits, group_size, recipe.symmetric, recipe.clip_search)
     settings = recipe.model_dump() | {"group_size": group_size}
     libraries = ["numpy", "safetensors"]
-    if recipe.method == "gptq":
+    shards: Iterator[Mapping[str, Tensor]]
+    if (packing := checkpoint.packing) and recipe == Recipe(method="rtn", bits=packing.bits):
+        shards = import_weights(checkpoint)
+        settings = {"method": "imported", "bits": packing.bits, "group_size": packing.group_size}
+    elif recipe.method == "gptq":
         from assay.quantize.calibrated import quantize_gptq  # rtn is spared torch's start-up
 
         assert calibration is not None
@@ -35,6 +41,6 @@ def quantize(
         writer = CheckpointWriter(folder, source)
         for shard in shards:
             writer.add_shard(shard)
-        vectors = [name for name, size in checkpoint.architecture.shapes.items() if len(size) == 1]
+        vectors = checkpoint.architecture.vectors
         writer.add_shard({name: checkpoint.stored(name) for name in vectors})
         writer.close()

@@ -1,6 +1,5 @@
 """What every variant's folder holds beside its graph and weights."""
 
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,9 +8,7 @@ from pathlib import Path
 from assay import artifact
 from assay.config import Variant
 from assay.model.architecture import read_architecture
-from assay.model.files import companions
-
-_SOURCE_CARD = "README.source.md"
+from assay.model.files import SOURCE_CARD, copy_companions
 
 _CARD = """\
 # {source} for {runtime}, {precision}
@@ -49,11 +46,9 @@ def draft_variant(
     origin = artifact.origin(source)
     with artifact.create(output, "variant", libraries, **origin, settings=settings) as made:
         draft = Draft(*made, model_files=[])
-        for path in companions(source):
-            name = _SOURCE_CARD if path.name == "README.md" else path.name
-            shutil.copyfile(path, draft.folder / name)
+        copy_companions(source, draft.folder)
         card = _CARD.format(
-            source=_code(origin["source"]), card=_SOURCE_CARD, notes=notes, **settings
+            source=_code(origin["source"]), card=SOURCE_CARD, notes=notes, **settings
         )
         (draft.folder / "README.md").write_text(card, encoding="utf-8")
         yield draft

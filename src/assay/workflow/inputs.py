@@ -24,7 +24,7 @@ def one_of(names: Iterable[str]) -> str:
 
 
 def for_texts(specs: Specs, model: str, purpose: str) -> dict[str, str]:
-    if specs.text_settings(purpose).text is not None:
+    if specs.config.texts[purpose].text is not None:
         return {}
     return {
         "graph": manifest(layout.OPTIMIZED, model=model),
@@ -33,7 +33,7 @@ def for_texts(specs: Specs, model: str, purpose: str) -> dict[str, str]:
 
 
 def for_weights(specs: Specs, model: str, recipe: str) -> dict[str, str]:
-    if specs.recipes[recipe].method != "gptq":
+    if not specs.recipes[recipe].is_calibrated:
         return {}
     return {"calibration": manifest(layout.TEXTS, model=model, purpose="calibration")}
 
@@ -51,6 +51,13 @@ def for_variant(config: Config, model: str, name: str) -> dict[str, str]:
         inputs["graph"] = manifest(layout.OPTIMIZED, model=model)
     elif variant.runtime == "openvino":
         inputs["tokenizer"] = manifest(layout.OPENVINO_TOKENIZER, model=model)
+    return inputs
+
+
+def for_parity(config: Config, model: str, name: str) -> dict[str, str]:
+    inputs = {"reference": manifest(layout.REFERENCE, model=config.reference_of(model))}
+    if config.may_share_text and config.variants[name].is_calibrated:
+        inputs["unshared"] = layout.OVERLAP.format(model=model)
     return inputs
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from assay.errors import AssayError, describe, redact
-from assay.progress import note
+from assay.progress import WARNING, note
 from assay.workflow.specs import settings_of
 
 _FAILED = "FAILED: "
@@ -62,6 +62,9 @@ def running(snakemake: Any) -> Iterator[Job]:
         print(f"\n{_FAILED}{describe(error)}", flush=True)
         print(f"{snakemake.rule} failed: {describe(error)}", file=console, flush=True)
         sys.exit(1)
+    for line in log.read_text("utf-8", "replace").splitlines():
+        if line.startswith(WARNING):
+            print(line, file=console, flush=True)
     note(f"{snakemake.rule}: finished in {time.monotonic() - start:.1f} s")
 
 

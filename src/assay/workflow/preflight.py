@@ -1,40 +1,41 @@
 """Checks of the config against the user's files and models, before any job starts."""
 
-import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
 from assay import layout
 from assay.artifact import read_manifest
 from assay.config import Config
-from assay.config.base import suggest
-from assay.config.schema import BUILT_IN_PROMPTS
-from assay.config.text import read_text, user_path
+from assay.config.text import user_path
 from assay.errors import AssayError
 from assay.model.architecture import Architecture, read_architecture
 from assay.model.files import require_tokenizer, weight_files
 from assay.model.groups import choose_group_size
 from assay.runtimes import RUNTIMES
 from assay.runtimes.foreign import find_graph
+from assay.workflow.located import at
+from assay.workflow.packed_checks import check_packed
 from assay.workflow.specs import SAMPLER
+from assay.workflow.text_checks import check_texts
 
 _ONNX_HEAD_MULTIPLE = 16  # of the head sizes that GroupQueryAttention rotates
 
 
 def check_local(config: Config, where: str) -> None:
     """Everything that needs no network. `where` names the config in a message."""
-    _check_texts(config, where)
+    check_texts(config, where)
     _check_ready_made(config, where)
+    references = {model.reference for model in config.models.values()}
     for name, model in config.models.items():
-        if not config.variants_of(name):
+        if not config.variants_of(name) and name not in references:
             raise AssayError(
                 f"{where}: models.{name}: no variant applies to it. Add it to one, or remove it."
             )
         if model.is_local:
-            with _at(where, f"models.{name}"):
+            with at(where, f"models.{name}"):
                 if not model.folder.is_dir():
                     raise AssayError(
                         f"{model.source} is neither a folder nor a hub id such as owner/name. "
@@ -42,25 +43,24 @@ def check_local(config: Config, where: str) -> None:
                     )
                 if model.revision:
                     raise AssayError("a folder has no revisions. Leave revision out.")
-                architecture = read_architecture(model.folder)
+                read_architecture(model.folder)
                 weight_files(model.folder)
                 require_tokenizer(model.folder)
-            _check_model(config, name, architecture, where)
-        elif downloaded := _downloaded(config, name):
-            _check_model(config, name, downloaded, where)
+    _check_models(config, _at_hand(config), where)
 
 
 def check_hub(config: Config, names: Iterable[str], where: str) -> None:
-    """The models that are about to be downloaded, from their `config.json` alone."""
+    """The models that are about to be downloaded, from their configs alone."""
+    fetched = {}
     for name in names:
         if not config.models[name].is_local:
             from assay.model.hub import DownloadError, fetch_config  # too slow for a dry run
 
             # A hub that is down is left to the download job, so that other models still run.
-            with suppress(DownloadError):
-                with _at(where, f"models.{name}"):
-                    architecture = read_architecture(fetch_config(config.models[name]))
-                _check_model(config, name, architecture, where)
+            with suppress(DownloadError), at(where, f"models.{name}"):
+                fetched[name] = fetch_config(config.models[name])
+    if fetched:
+        _check_models(config, _at_hand(config) | fetched, where)
 
 
 def check_options(config: Config, names: Iterable[str], where: str) -> None:
@@ -70,7 +70,7 @@ def check_options(config: Config, names: Iterable[str], where: str) -> None:
         runtime = RUNTIMES[variant.runtime]
         for option, values in variant.settings.options.items():
             assert runtime.options is not None
-            with _at(where, f"variants.{name}.settings.options.{option}"):
+            with at(where, f"variants.{name}.settings.options.{option}"):
                 for value in values:
                     import_module(runtime.module(runtime.options)).check_option(option, value)
 
@@ -96,7 +96,7 @@ def check_conda(config: Config, where: str) -> None:
 def _check_ready_made(config: Config, where: str) -> None:
     for name, variant in config.variants.items():
         if variant.path is not None:
-            with _at(where, f"variants.{name}.path"):
+            with at(where, f"variants.{name}.path"):
                 graph = find_graph(user_path(variant.path), variant.runtime)
                 for model in config.models:
                     if graph.resolve().is_relative_to(
@@ -108,30 +108,12 @@ def _check_ready_made(config: Config, where: str) -> None:
                         )
 
 
-def _check_texts(config: Config, where: str) -> None:
-    prompt = config.benchmark.prompt
-    named = {"calibration.text": config.calibration.text, "parity.text": config.parity.text}
-    if prompt not in BUILT_IN_PROMPTS:
-        named["benchmark.prompt"] = prompt
-        if not os.path.exists(user_path(prompt)):  # noqa: PTH110  (pathlib fails on long text)
-            raise AssayError(
-                f"{where}: benchmark.prompt: {prompt:.80} is neither a file nor a built-in "
-                "prompt; your own text goes in a file. " + suggest(prompt, BUILT_IN_PROMPTS)
-            )
-    paths = {key: user_path(text) for key, text in named.items() if text is not None}
-    texts = {}
-    for key, path in paths.items():
-        with _at(where, key):
-            if path.suffix.lower() in (".jsonl", ".json", ".csv", ".parquet"):
-                raise AssayError(f"{path} is not plain text. Save its text as a .txt file.")
-            texts[key] = read_text(path)
-            if not texts[key].strip():
-                raise AssayError(f"{path} is empty. Add text, or leave {key.split('.')[1]} out.")
-    if "parity.text" in texts and texts.get("calibration.text") == texts["parity.text"]:
-        raise AssayError(
-            f"{where}: parity.text: it is the calibration text, which would flatter GPTQ. "
-            "Use different texts."
-        )
+def _check_models(config: Config, folders: dict[str, Path], where: str) -> None:
+    for name, folder in folders.items():
+        with at(where, f"models.{name}"):
+            architecture = read_architecture(folder)
+        check_packed(config, name, folders, where)
+        _check_model(config, name, architecture, where)
 
 
 def _check_model(config: Config, name: str, architecture: Architecture, where: str) -> None:
@@ -146,9 +128,9 @@ def _check_model(config: Config, name: str, architecture: Architecture, where: s
             raise AssayError(f"{where}: variants.{key}.runtime: {no_onnx}. Use openvino.")
     recipes = {key: v.recipe for key, v in config.variants_of(name).items() if v.recipe}
     for key, recipe in recipes.items():
-        with _at(where, f"variants.{key}.precision"):
+        with at(where, f"variants.{key}.precision"):
             choose_group_size(architecture, recipe.bits, recipe.group_size)
-    calibrates = any(recipe.method == "gptq" for recipe in recipes.values())
+    calibrates = any(recipe.is_calibrated for recipe in recipes.values())
     for key, section in (("parity", config.parity), ("calibration", config.calibration)):
         if key == "calibration" and not calibrates:
             continue
@@ -172,19 +154,15 @@ def _check_model(config: Config, name: str, architecture: Architecture, where: s
                 ) from None
 
 
-def _downloaded(config: Config, name: str) -> Architecture | None:
-    folder = Path(layout.SOURCE.format(model=name))
-    with suppress(AssayError):
-        if read_manifest(folder)["settings"] == config.models[name].model_dump():
-            return read_architecture(folder)
-    return None
-
-
-@contextmanager
-def _at(where: str, key: str) -> Iterator[None]:
-    try:
-        yield
-    except AssayError as error:
-        raise type(error)(f"{where}: {key}: {error}") from None
-    except OSError as error:
-        raise AssayError(f"{where}: {key}: {error.strerror}. Check the path.") from None
+def _at_hand(config: Config) -> dict[str, Path]:
+    """The folders of the models that are local, or were downloaded for this config."""
+    folders = {}
+    for name, model in config.models.items():
+        downloaded = Path(layout.SOURCE.format(model=name))
+        with suppress(AssayError):
+            if model.is_local:
+                folders[name] = model.folder
+            elif read_manifest(downloaded)["settings"] == model.files:
+                read_architecture(downloaded)
+                folders[name] = downloaded
+    return folders

@@ -26,6 +26,7 @@ from assay.workflow.preflight import (
     refuse_optimum,
 )
 from assay.workflow.specs import Specs
+from assay.workflow.text_checks import check_data_sets
 
 # An input of the tables that is rewritten after each run with a bad row. Snakemake would
 # otherwise see the table, say that there is nothing to do, and exit with zero.
@@ -69,6 +70,7 @@ class Run:
                 refuse_optimum(to_run("variant", "optimum"), self._where)
             check_options(self.config, to_run("variant", *_SESSION_RULES), self._where)
             check_hub(self.config, to_run("model", "download"), self._where)
+            check_data_sets(self.config, to_run("purpose", "texts"), self._where)
 
     def finish(self) -> None:
         """Write the tables that failed jobs held back, list what went wrong, and exit if any."""

@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from assay.config import Calibration, Config, Parity, Point, Recipe, Settings
+from assay.config import Config, Point, Recipe, Settings
 from assay.config.schema import BUILT_IN_PROMPTS
 from assay.config.text import user_path
 from assay.errors import AssayError
@@ -52,22 +52,25 @@ class Specs:
     def openvino_tokenizer(self, model: str) -> str:
         return _spec("openvino_tokenizer", {}, [self.source(model)])
 
-    def text_settings(self, purpose: str) -> Calibration | Parity:
-        return self.config.calibration if purpose == "calibration" else self.config.parity
-
     def texts(self, model: str, purpose: str) -> str:
-        section = self.text_settings(purpose)
+        section = self.config.texts[purpose]
         settings = {"text": section.text, "samples": section.samples, "length": section.length}
         if section.text is None:
             return _spec("texts", settings, [self.graph(model), self.weights(model, SAMPLER.name)])
-        stamp = _stamp([user_path(section.text)])
-        return _spec("texts", settings, [self.source(model), stamp])
+        after = [self.source(model), _stamp([user_path(section.text)])]
+        return _spec("user_texts", settings | {"column": section.column}, after)
+
+    def overlap(self, model: str) -> str:
+        return _spec("overlap", {}, [self.texts(model, purpose) for purpose in self.config.texts])
 
     def weights(self, model: str, recipe: str) -> str:
         after = [self.source(model)]
-        if self.recipes[recipe].method == "gptq":
+        if self.recipes[recipe].is_calibrated:
             after.append(self.texts(model, "calibration"))
         return _spec("quantize", self.recipes[recipe].model_dump(), after)
+
+    def gptq_checkpoint(self, model: str, recipe: str) -> str:
+        return _spec("gptq_checkpoint", {}, [self.weights(model, recipe)])
 
     def variant(self, model: str, name: str) -> str:
         variant = self.config.variants[name]
@@ -107,7 +110,7 @@ class Specs:
         return _spec("reference", {}, [self.texts(model, "parity")])
 
     def parity(self, model: str, variant: str, device: str, settings: str) -> str:
-        after = [*self.running(model, variant), self.reference(model)]
+        after = [*self.running(model, variant), self.reference(self.config.reference_of(model))]
         verified = [one.for_parity for one in self._swept[variant]]
         return _spec("parity", _chosen(variant, settings, verified), after)
 
@@ -145,7 +148,7 @@ class Specs:
             # An edit to the model card is not worth quantizing again.
             files = [path for path in companions(model.folder) if path.name != "README.md"]
             files += [model.folder / name for name in weight_files(model.folder)]
-        return _spec("download", model.model_dump(), [_stamp(files)])
+        return _spec("download", model.files, [_stamp(files)])
 
     def running(self, model: str, variant: str) -> list[str]:
         """What decides a measurement of this variant: it, its session, its runtime's version."""

@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from assay.model.checkpoint import Checkpoint, to_fp16
+from assay.model.checkpoint import Checkpoint
 from assay.runtimes.onnx.graph import VENDOR, Builder, made_by, nodes, operand, replace, tidy
-from assay.weights import QuantizedWeight, pack
+from assay.weights import Floats, QuantizedWeight, pack, to_fp16
 
 _ALIGNMENT = 64  # the file is mapped, and kernels read it with aligned vector loads
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; the only one that is fast on a CPU
@@ -44,7 +44,7 @@ class _Binder(Builder):
         self._embedding = checkpoint.architecture.embedding.weight
 
     def lookup(self, tokens: ir.Value) -> ir.Value:
-        table = self._checkpoint.matrix([self._embedding])
+        table = self._checkpoint.matrix(self._embedding)
         if not isinstance(table, QuantizedWeight):
             return self._widen(self.op("Gather", self._floats(self._embedding, table), tokens))
         blocks, scales, zero_points = self._quantized(self._embedding, table)
@@ -66,12 +66,19 @@ class _Binder(Builder):
 
     def product(self, x: ir.Value, names: list[str]) -> ir.Value:
         """`x` times the named matrices, stacked."""
-        name = names[0] if len(names) == 1 else f"{names[0]}.packed"
-        if name == self._embedding and not self._checkpoint.is_quantized(name):
-            rows = self.graph.initializers[name]  # tied: `lookup` has stored the table
+        if names == [self._embedding] and not self._checkpoint.is_quantized(self._embedding):
+            rows = self.graph.initializers[self._embedding]  # tied: `lookup` has stored the table
             return self.op("MatMul", x, self._widen(self.op("Transpose", rows)))
-        weight = self._checkpoint.matrix(names)
+        products = [
+            self._product(x, run[0] if len(run) == 1 else f"{run[0]}.packed", weight)
+            for run, weight in self._checkpoint.stacked(names).items()
+        ]
+        return products[0] if len(products) == 1 else self.op("Concat", *products, axis=-1)
+
+    def _product(self, x: ir.Value, name: str, weight: Floats | QuantizedWeight) -> ir.Value:
         if isinstance(weight, QuantizedWeight):
+            if weight.permutation is not None:
+                x = self.op("Gather", x, self.store(f"{name}.order", weight.permutation), axis=-1)
             return self.op(
                 "MatMulNBits",
                 x,

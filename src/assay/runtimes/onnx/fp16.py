@@ -25,7 +25,8 @@ def narrow_activations(model: ir.Model) -> None:
     """Rewrite a graph whose weights are bound. `logits` stays fp32."""
     build = Builder(model.graph)
     for node in nodes(model.graph, "MatMul", "MatMulNBits"):
-        if made_by(node.inputs[0], "Mul"):
+        reordered = made_by(node.inputs[0], "Gather")
+        if made_by((reordered or node).inputs[0], "Mul"):
             smaller = build.op("Mul", node.inputs[0], build.constant(1 / HEADROOM, np.float32))
             node.replace_input_with(0, smaller)
             _append(node.outputs[0], build.op("Mul", None, build.constant(HEADROOM, np.float32)))

@@ -25,7 +25,7 @@ def write_onnx(
 ) -> list[str]:
     """Return the names of the graph and weight files."""
     model = ir.load(graph)
-    bind_weights(model, checkpoint, folder / interface.DATA, fp16=precision == "fp16")
+    bind_weights(model, checkpoint, folder / interface.DATA, fp16=precision != "fp32")
     if activations == "fp16":
         narrow_activations(model)
     save(model, folder / interface.MODEL)

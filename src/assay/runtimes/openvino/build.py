@@ -4,6 +4,7 @@ The plugins find attention, rotary and norms by matching sub-graphs, so the orde
 of the operators here matter. `kernels.py` shows which were found.
 """
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,28 +14,24 @@ from openvino import opset13 as ops
 from openvino.op.util import Variable, VariableInfo
 
 from assay.model.architecture import Linear
-from assay.model.checkpoint import Checkpoint, to_fp16
+from assay.model.checkpoint import Checkpoint
 from assay.model.decoder import decoder
-from assay.model.groups import dividing_group_size
 from assay.runtimes.openvino import interface
 from assay.runtimes.openvino.constants import float_constant, quantized_constant
-from assay.weights import QuantizedWeight
+from assay.weights import Floats, QuantizedWeight, to_fp16
 
 _END = np.iinfo(np.int64).max
 _HIDDEN = np.finfo(np.float16).min  # added to a masked score; finite in every precision
 
 
-def write_openvino(
-    checkpoint: Checkpoint, folder: Path, *, precision: str, group_size: int | None
-) -> list[str]:
+def write_openvino(checkpoint: Checkpoint, folder: Path, *, precision: str) -> list[str]:
     """Return the names of the graph and weight files."""
-    builder = _StatefulOps(checkpoint, fp16=precision == "fp16")
+    builder = _StatefulOps(checkpoint, fp16=precision != "fp32")
     logits = decoder(builder, checkpoint.architecture)
     logits.output(0).set_names({"logits"})
     name = checkpoint.architecture.model_type
     model = ov.Model([ops.result(logits)], builder.assignments, builder.parameters, name)
-    group_size = group_size and dividing_group_size(checkpoint.architecture, group_size)
-    for key, value in interface.runtime_options(precision, group_size).items():
+    for key, value in interface.runtime_options(precision, builder.group_size).items():
         model.set_rt_info(value, ["runtime_options", key])
     ov.save_model(model, folder / interface.MODEL, compress_to_fp16=False)
     return [interface.MODEL, interface.DATA]
@@ -57,7 +54,8 @@ class _StatefulOps:
         self._checkpoint = checkpoint
         self._model = checkpoint.architecture
         self._fp16 = fp16
-        self._matrices: dict[tuple[str, ...], ov.Node] = {}
+        self._constants: dict[tuple[str, ...], ov.Node] = {}
+        self.group_size = 0  # what divides the groups of every quantized matrix
         self.parameters: list[ov.Node] = []
         self.assignments: list[ov.Node] = []
         self._tokens = self._parameter("input_ids", [-1, -1], ov.Type.i64)
@@ -70,7 +68,8 @@ class _StatefulOps:
 
     def embed(self, table: Linear) -> ov.Node:
         tokens = ops.convert(self._tokens, ov.Type.i32)
-        return ops.gather(self._matrix(table.weight), tokens, _ints(0))
+        rows = self._constant((table.weight,), self._checkpoint.matrix(table.weight))
+        return ops.gather(rows, tokens, _ints(0))
 
     def norm(self, x: ov.Node, weight: str) -> ov.Node:
         mean = ops.reduce_mean(ops.power(x, _floats([[[2]]])), _ints([-1]), keep_dims=True)
@@ -82,7 +81,13 @@ class _StatefulOps:
         if len(projections) == 2:
             # Apart, the gate's matmul takes in its activation and a prompt is spared a split.
             return [self.linear(x, linear)[0] for linear in projections]
-        y = ops.matmul(x, self._matrix(*(linear.weight for linear in projections)), False, True)
+        stacked = self._checkpoint.stacked([linear.weight for linear in projections])
+        if len(stacked) > 1:
+            return [self.linear(x, linear)[0] for linear in projections]
+        ((names, weight),) = stacked.items()
+        if isinstance(weight, QuantizedWeight) and weight.permutation is not None:
+            x = ops.gather(x, ops.constant(weight.permutation), _ints(2))
+        y = ops.matmul(x, self._constant(names, weight), False, True)
         if projections[0].has_bias:
             y = ops.add(y, self._vector(*(linear.bias for linear in projections)))
         if len(projections) == 1:
@@ -120,16 +125,16 @@ class _StatefulOps:
         self.parameters.append(parameter)
         return parameter
 
-    def _matrix(self, *names: str) -> ov.Node:
-        """The named matrices, stacked. A tied embedding is one node with two users."""
-        if names not in self._matrices:
-            weight = self._checkpoint.matrix(names)
-            self._matrices[names] = (
-                quantized_constant(weight)
-                if isinstance(weight, QuantizedWeight)
-                else float_constant(to_fp16(names[0], weight) if self._fp16 else weight)
-            )
-        return self._matrices[names]
+    def _constant(self, names: tuple[str, ...], weight: Floats | QuantizedWeight) -> ov.Node:
+        """A tied embedding is one node with two users."""
+        if names in self._constants:
+            return self._constants[names]
+        if isinstance(weight, QuantizedWeight):
+            self.group_size = math.gcd(self.group_size, weight.group_size, weight.shape[1])
+            constant = quantized_constant(weight)
+        else:
+            constant = float_constant(to_fp16(names[0], weight) if self._fp16 else weight)
+        return self._constants.setdefault(names, constant)
 
     def _vector(self, *names: str) -> ov.Node:
         return _floats(

@@ -1,0 +1,61 @@
+"""The user's calibration or parity text, cut into samples of token ids."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from assay.config.text import user_path
+from assay.errors import AssayError
+from assay.model.architecture import read_architecture
+from assay.model.tokenizer import check_vocabulary, encode_chat, load_tokenizer, start_tokens
+from assay.stages.saved_texts import save_texts
+from assay.texts.address import parse_address
+from assay.texts.documents import Document, read_documents
+
+_CHARACTERS_PER_TOKEN = 64  # far above any real text's mean; bounds the work on a huge file
+
+
+def read_texts(
+    source: Path, text: str, column: str | None, samples: int, length: int, output: Path
+) -> None:
+    """Consecutive samples from the start of a file or a hub data set."""
+    settings: dict[str, Any] = {"column": column} if column else {}
+    if address := parse_address(text):
+        from assay.texts.hub import DataSet
+
+        dataset = DataSet(address)
+        documents = dataset.documents(column)
+        settings |= {"text": text, "text_revision": dataset.commit}
+    else:
+        documents = read_documents(user_path(text), column)
+        settings["text"] = user_path(text).name
+    tokenizer = load_tokenizer(source)
+    start = start_tokens(tokenizer)
+    width = length - len(start)
+    needed = samples * width
+    ids = _tokens(tokenizer, documents, start, needed)
+    if len(ids) < needed:
+        raise AssayError(
+            f"{text} has {len(ids)} tokens, and {samples} samples of {length} need {needed}. "
+            "Add text, or lower parity.tokens or calibration.samples, whichever it is for."
+        )
+    rows = [start + ids[at : at + width] for at in range(0, needed, width)]
+    check_vocabulary(rows, read_architecture(source))
+    save_texts(source, tokenizer, rows, settings, output)
+
+
+def _tokens(
+    tokenizer: Any, documents: Iterable[Document], start: list[int], needed: int
+) -> list[int]:
+    """A blank line comes before each text but the first. A chat has its template's own marks."""
+    ids: list[int] = []
+    for document in documents:
+        if isinstance(document, str):
+            text = ("\n\n" if ids else "") + document[: needed * _CHARACTERS_PER_TOKEN]
+            ids += tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        else:
+            chat = encode_chat(tokenizer, document, add_generation_prompt=False)
+            ids += chat[len(start) :] if not ids and chat[: len(start)] == start else chat
+        if len(ids) >= needed:
+            break
+    return ids

@@ -1,0 +1,1 @@
+"""The user's own text, in the forms that people keep it in."""

@@ -1,0 +1,31 @@
+"""Finding a passage that two tokenized texts share."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+PASSAGE = 32  # tokens; ordinary phrases are shorter
+
+Rows = Sequence[Sequence[int]]
+_Window = tuple[int, ...]
+
+
+def shared_passage(measured: Rows, other: Rows) -> _Window | None:
+    """What a text repeats, such as a system prompt, counts only if it is most of `measured`."""
+    windows, known = _windows(measured), Counter(_windows(other))
+    shared = [window for window in windows if window in known]
+    if 2 * len(shared) > len(windows):
+        return shared[0]
+    counts = Counter(windows)
+    repeated = [counts[window] > 1 or known[window] > 1 for window in windows]
+    for at, window in enumerate(windows):
+        # A window that only overlaps a repeated one may be that and a common word or two.
+        if window in known and not any(repeated[max(0, at - PASSAGE + 1) : at + PASSAGE]):
+            return window
+    return None
+
+
+def _windows(rows: Rows) -> list[_Window]:
+    """Samples are consecutive, so a passage may run from one into the next."""
+    start = len({row[0] for row in rows}) == 1  # each sample's start token
+    tokens = [token for row in rows for token in row[start:]]
+    return [tuple(tokens[at : at + PASSAGE]) for at in range(len(tokens) - PASSAGE + 1)]

@@ -1,0 +1,100 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from assay.errors import AssayError
+from assay.texts.documents import read_documents
+
+TEXTS = ['One, "two";\tthree\nfour.', "第二 =1+1", "3"]
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+ROWS = [{"id": n, "Text": text} for n, text in enumerate([TEXTS[0], " ", *TEXTS[1:]])]
+
+
+def as_csv(delimiter):
+    file = io.StringIO()
+    rows = [[], ["id", " Text", ""], *(row.values() for row in ROWS), ["", ""], []]
+    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return file.getvalue()
+
+
+def as_lines(rows):
+    return "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows) + "\n"
+
+
+def read(tmp_path, name, content, column=None):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_documents(tmp_path / name, column))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", as_lines(ROWS)),
+        ("a.JSONL", as_lines(TEXTS)),
+        ("a.json", as_lines(ROWS)),
+        ("a.json", "\n" + json.dumps(ROWS, indent=1)),
+        ("a.csv", as_csv(",")),
+        ("a.CSV", as_csv(";")),
+        ("a.tsv", as_csv("\t")),
+    ],
+    ids=lambda value: value[:7],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_table_however_it_was_saved(tmp_path, name, content, encoding):
+    saved = content.replace("\n", "\r\n").encode(encoding)
+    assert read(tmp_path, name, saved) == TEXTS
+    assert read(tmp_path, f"{name}.gz", gzip.compress(saved)) == TEXTS
+
+
+def test_parquet_with_texts_or_chats(tmp_path):
+    rows = [row | {"chat": CHAT} for row in ROWS] + [{"id": 9}]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert list(read_documents(tmp_path / "a.parquet", None)) == TEXTS
+    assert list(read_documents(tmp_path / "a.parquet", "CHAT")) == [CHAT] * 4
+
+
+def test_chats_in_each_usual_form(tmp_path):
+    shared_gpt = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+    for row in (CHAT, {"messages": CHAT}, {"conversations": shared_gpt}):
+        assert read(tmp_path, "a.jsonl", as_lines([row])) == [CHAT]
+
+
+def test_a_long_cell_and_half_a_surrogate_pair(tmp_path):
+    assert read(tmp_path, "a.csv", "text\n" + "x" * 200_000) == ["x" * 200_000]
+    assert read(tmp_path, "a.jsonl", r'"a\ud83d"') == ["a?"]
+
+
+def test_a_file_is_read_only_as_far_as_needed(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(b'"sound"\n' * 10_000 + b"\xff")
+    documents = read_documents(tmp_path / "a.jsonl", None)
+    assert next(documents) == "sound"
+    with pytest.raises(AssayError, match="line 10001 is not UTF-8"):
+        list(documents)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "message"),
+    [
+        ("a.jsonl", '"a"\n{text: 1}', None, "line 2 is not valid JSON"),
+        ("a.jsonl", '{"body": "a"}', None, "line 1: no column is named text .* only 'body'"),
+        ("a.jsonl", '{"body": "a"}', "bdy", "no column 'bdy'. Did you mean body?"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', None, "line 2: there is no column 'text'"),
+        ("a.jsonl", '{"text": 7}', None, "7 is neither text nor a list of messages"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', None, "is no message"),
+        ("a.csv", "\ntext\nOne, two", None, "line 3 has more cells than line 2 has names"),
+        ("a.csv", 'text\n"One\nTwo', None, "line 3 is not valid CSV"),
+        ("a.csv", "text,text\na,b", None, "two columns have the same name"),
+        ("a.csv", "First sentence\nSecond", None, "no column is named text"),
+        ("a.parquet", "text", None, "cannot be read as Parquet"),
+        ("a.jsonl.gz", gzip.compress(b'"a"')[:-4], None, "not a whole gzip file"),
+        ("a.txt", "text", "text", "plain text, which has no columns"),
+    ],
+)
+def test_a_fault_is_named_with_its_place(tmp_path, name, content, column, message):
+    with pytest.raises(AssayError, match=message):
+        read(tmp_path, name, content, column)

@@ -1,0 +1,6 @@
+from assay.workflow.job import running
+
+with running(snakemake) as job:
+    from assay.stages.gptq_checkpoint import write_gptq_checkpoint
+
+    write_gptq_checkpoint(job.folder("source"), job.folder("weights"), job.output)
