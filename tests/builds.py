@@ -82,7 +82,7 @@ class Builds:
     def weights(self, recipe):
         if recipe is None:
             return self.source
-        calibration = self.texts("calibration") if recipe.method == "gptq" else None
+        calibration = self.texts("calibration") if recipe.is_calibrated else None
         return self._once(recipe.name, quantize, self.source, recipe, calibration, 2)
 
     def variant(self, runtime, precision, weights=None, **keys):

@@ -12,6 +12,7 @@ from assay.stages.gptq_checkpoint import write_gptq_checkpoint
 from builds import exact_logits
 
 PYTHON = os.environ.get("GPTQMODEL_PYTHON")
+MIXED = {"v_proj": "int8", "0.mlp.up_proj": "fp16", "lm_head": "fp16"}
 SCRIPT = """
 import sys, numpy, torch
 from gptqmodel import BACKEND, GPTQModel
@@ -28,6 +29,7 @@ def test_gptqmodel_computes_what_our_variant_does(builds_of, tmp_path):
         "tied": ("tied", "int4", {"method": "gptq"}),
         "biased": ("biased", "int4", {"method": "gptq"}),
         "symmetric": ("tied", "int4", {"method": "rtn", "symmetric": True, "group_size": 128}),
+        "mixed": ("biased", "int4", {"method": "rtn", "overrides": MIXED}),
         "int8": ("tied", "int8", {"method": "rtn"}),
     }
     for name, (model, precision, keys) in cases.items():

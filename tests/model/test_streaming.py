@@ -30,7 +30,8 @@ def test_one_layer_at_a_time_gives_the_whole_models_logits(tmp_path, name, devic
 @no_gpu
 def test_calibration_on_a_gpu_chooses_the_cpus_integers(tmp_path):
     checkpoint, scheme = Checkpoint(write_model(tmp_path)), Scheme(4, 32, False, True)
-    cpu, cuda = (list(quantize_gptq(checkpoint, scheme, TOKENS, d)) for d in ("cpu", "cuda"))
+    schemes = dict.fromkeys(checkpoint.architecture.matrices, scheme)
+    cpu, cuda = (list(quantize_gptq(checkpoint, schemes, TOKENS, d)) for d in ("cpu", "cuda"))
     assert [list(shard) for shard in cpu] == [list(shard) for shard in cuda]
     for name, weight in cpu[0].items():  # later layers inherit each flipped rounding
         assert (weight.packed == cuda[0][name].packed).mean() > 0.95

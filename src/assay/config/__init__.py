@@ -3,9 +3,10 @@
 from assay.config.limits import Limits
 from assay.config.schema import Benchmark, Calibration, Config, Model, Parity, Point
 from assay.config.settings import Settings
-from assay.config.variant import GROUP_SIZES, Recipe, Variant
+from assay.config.variant import BITS, GROUP_SIZES, Recipe, Variant
 
 __all__ = [
+    "BITS",
     "GROUP_SIZES",
     "Benchmark",
     "Calibration",

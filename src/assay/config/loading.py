@@ -16,7 +16,11 @@ from assay.errors import AssayError, redact
 
 # Text pasted from a web page has no-break spaces, which YAML takes for letters.
 _PASTED_SPACES = re.compile(r"(?:^|(?<=[:,{\[ -]))\xa0+|\xa0+$", re.MULTILINE)
-_REMEDIES = {"'\\t'": "Use spaces, not tabs.", "'`'": "Remove the ``` lines around the settings."}
+_REMEDIES = {
+    "'\\t'": "Use spaces, not tabs.",
+    "'`'": "Remove the ``` lines around the settings.",
+    "alias": "Put quotes around text that starts with *.",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -66,7 +70,11 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         remedy = next(
-            (remedy for found, remedy in _REMEDIES.items() if found in str(error.problem)),
+            (
+                remedy
+                for found, remedy in _REMEDIES.items()
+                if found in f"{error.context} {error.problem}"
+            ),
             "Check the indentation, colons, brackets and quotes up to there.",
         )
         raise AssayError(f"{path.name}: line {line}: {error.problem}. {remedy}") from None

@@ -1,10 +1,11 @@
 """A variant: its runtime and precision, and the route by which it is made."""
 
+import hashlib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from assay.config.base import AnyCase, Count, KeyProblem, Section, Several
+from assay.config.base import Amount, AnyCase, Count, KeyProblem, Section, Several
 from assay.config.limits import Limits
 from assay.config.settings import Sweep
 
@@ -15,8 +16,13 @@ Runtime = Annotated[Literal["pytorch", "onnxruntime", "openvino"], AnyCase]
 Precision = Annotated[Literal["fp32", "bf16", "fp16", "int8", "int4"], AnyCase]
 Activations = Annotated[Literal["fp32", "fp16"], AnyCase]
 Method = Annotated[Literal["rtn", "gptq"], AnyCase]
+Override = Annotated[Literal["fp16", "int8", "int4"], AnyCase]
 Exporter = Annotated[Literal["assay", "optimum"], AnyCase]
 Device = Annotated[Literal["cpu"], AnyCase]
+
+
+def _without_nulls(value: Any) -> Any:
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
 class Recipe(Section):
@@ -27,10 +33,17 @@ class Recipe(Section):
     group_size: int | None = None
     symmetric: bool = False
     clip_search: bool = True
+    bits_per_weight: float | None = None
+    overrides: dict[str, Override] = Field(default_factory=dict)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        unused = {key for key in ("bits_per_weight", "overrides") if not getattr(self, key)}
+        return self.model_dump(exclude=unused)
 
     @property
     def is_calibrated(self) -> bool:
-        return self.method != "rtn"
+        return self.method != "rtn" or self.bits_per_weight is not None
 
     @property
     def name(self) -> str:
@@ -38,6 +51,11 @@ class Recipe(Section):
         parts += [f"g{self.group_size}"] if self.group_size else []
         parts += ["sym"] if self.symmetric else []
         parts += [] if self.clip_search else ["noclip"]
+        parts += [] if self.bits_per_weight is None else [f"b{self.bits_per_weight}"]
+        if self.overrides:
+            parts.append(
+                hashlib.sha256(repr(sorted(self.overrides.items())).encode()).hexdigest()[:8]
+            )
         return "-".join(parts)
 
 
@@ -50,6 +68,10 @@ class Variant(Section):
     group_size: Count | None = None
     symmetric: bool | None = None
     clip_search: bool | None = None
+    bits_per_weight: Amount | None = None
+    """A size budget for int4, which gives 8 bits to the matrices that need them most."""
+    overrides: Annotated[dict[str, Override], BeforeValidator(_without_nulls)] | None = None
+    """Patterns of matrices' names, each with the precision that those matrices get."""
     exporter: Exporter | None = None
     path: str | None = None
     """A ready-made ONNX or OpenVINO model from another tool: its folder, or its graph file."""
@@ -72,6 +94,8 @@ class Variant(Section):
                     "settings.activation_group_size",
                     "OpenVINO rounds activations for int8 and int4 weights only. Leave it out.",
                 )
+        if self.bits_per_weight is not None and self.precision != "int4":
+            raise KeyProblem("bits_per_weight", "a budget starts from 4 bits. Use precision int4.")
         if self.group_size not in (None, *GROUP_SIZES):
             raise KeyProblem(
                 "group_size",
@@ -116,7 +140,7 @@ class Variant(Section):
                 raise KeyProblem(key, f"{why}. Leave {key} out.")
 
     def quantizer_keys(self) -> dict[str, Any]:
-        keys = {"method", "group_size", "symmetric", "clip_search"}
+        keys = Recipe.model_fields.keys() - {"bits"}
         return self.model_dump(include=keys, exclude_none=True)
 
     @property

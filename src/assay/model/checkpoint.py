@@ -18,7 +18,7 @@ from assay.model.packing import SETTINGS, copy_plain_config, read_packing
 from assay.model.tensors import Tensors
 from assay.weights import Floats, QuantizedWeight
 
-Tensor = NDArray[Any] | QuantizedWeight
+Stored = NDArray[Any] | QuantizedWeight
 
 
 class Checkpoint:
@@ -123,7 +123,7 @@ class CheckpointWriter:
         self._shards = 0
         self._index: dict[str, str] = {}
 
-    def add_shard(self, tensors: Mapping[str, Tensor]) -> None:
+    def add_shard(self, tensors: Mapping[str, Stored]) -> None:
         arrays: dict[str, NDArray[Any]] = {}
         for name, tensor in tensors.items():
             if isinstance(tensor, QuantizedWeight):

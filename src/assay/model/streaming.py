@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from assay.model.architecture import Linear
 from assay.model.checkpoint import Checkpoint
 
 _TOKENS_PER_CALL = 1024  # keeps a call's activations near the CPU's cache
@@ -42,8 +43,8 @@ class StreamedModel:
         self._layers = list(decoder.layers)
         self._bypasses = [_Bypass() for _ in self._layers]
         decoder.layers = nn.ModuleList(self._bypasses)
-        family = self._architecture.family
-        self._load(self._model.get_submodule(family.final_norm), family.final_norm)
+        self.final_norm = self._model.get_submodule(self._architecture.family.final_norm)
+        self._load(self.final_norm, self._architecture.family.final_norm)
 
     @torch.no_grad()
     def embed(self, tokens: Tensor) -> Tensor:
@@ -59,8 +60,12 @@ class StreamedModel:
         with self._loaded(self._layers[index], self._architecture.layers[index].name):
             yield self._layers[index]
 
-    @torch.no_grad()
+    def projection(self, index: int, linear: Linear) -> nn.Module:
+        prefix = f"{self._architecture.layers[index].name}."
+        return self._layers[index].get_submodule(linear.name.removeprefix(prefix))
+
     def call(self, index: int, hidden: Tensor) -> Tensor:
+        """No weight takes a gradient, so the call is recorded only if `hidden` does."""
         return self._layers[index](hidden.to(self._device), **self._bypasses[index].arguments)
 
     def advance(self, index: int, hidden: Tensor) -> None:

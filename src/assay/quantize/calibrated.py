@@ -1,6 +1,7 @@
 """Run GPTQ over a whole model. Each layer is fitted to the output of the quantized ones before."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 
 import numpy as np
@@ -8,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from assay.model.architecture import Layer, Linear
-from assay.model.checkpoint import Checkpoint
+from assay.model.architecture import Linear
+from assay.model.checkpoint import Checkpoint, Stored
 from assay.model.streaming import StreamedModel, chunks
 from assay.progress import note, track
 from assay.quantize.gptq import gptq
-from assay.quantize.grid import Scheme
+from assay.quantize.grid import Scheme, Schemes
 from assay.quantize.rtn import rtn
-from assay.weights import Floats, QuantizedWeight
+from assay.weights import Floats, to_fp16
 
 _STRIP = 256  # rows of a Hessian per matrix product
 
@@ -43,57 +44,60 @@ class _Hessian:
 
 
 def quantize_gptq(
-    checkpoint: Checkpoint, scheme: Scheme, tokens: NDArray[np.int64], device: str = "cpu"
-) -> Iterator[dict[str, QuantizedWeight]]:
-    """Yield the quantized matrices of each layer, then the embedding and the head."""
+    checkpoint: Checkpoint, schemes: Schemes, tokens: NDArray[np.int64], device: str = "cpu"
+) -> Iterator[dict[str, Stored]]:
+    """Yield the matrices of each layer, then the embedding and the head."""
     architecture = checkpoint.architecture
     model = StreamedModel(checkpoint, device)
     hidden = model.embed(torch.from_numpy(tokens))
     for index, layer in track(list(enumerate(architecture.layers)), "gptq layers"):
-        quantized: dict[str, QuantizedWeight] = {}
-        with model.layer(index) as module:
+        quantized: dict[str, Stored] = {}
+        with model.layer(index):
             hessians = [_Hessian(stage[0].inputs, device) for stage in layer.stages]
             with ExitStack() as hooks:
                 for stage, hessian in zip(layer.stages, hessians, strict=True):
-                    first = _projection(module, layer, stage[0])
+                    first = model.projection(index, stage[0])
                     hooks.enter_context(first.register_forward_pre_hook(hessian.observe))
                 hooks.enter_context(first.register_forward_pre_hook(_stop))
                 for chunk in chunks(hidden):
                     with suppress(_InputsSeen):
                         model.call(index, chunk)
             for stage, hessian in zip(layer.stages, hessians, strict=True):
-                quantized |= _quantize_stage(module, layer, stage, hessian, scheme)
+                for scheme, alike in itertools.groupby(stage, schemes.get):
+                    weights = {m: model.projection(index, m).get_parameter("weight") for m in alike}
+                    quantized |= _quantize_together(weights, hessian, scheme)
             model.advance(index, hidden)
         yield quantized
 
     if not architecture.tied:
         # A table is looked up, not multiplied, so there is no error for GPTQ to make up for.
-        name = architecture.embedding.weight
-        yield {name: rtn(checkpoint.floats(name), scheme)}
+        name, scheme = architecture.embedding.weight, schemes[architecture.embedding]
+        table = checkpoint.floats(name)
+        yield {name: rtn(table, scheme) if scheme else to_fp16(name, table)}
+        del table
     note("gptq: output head")
     hessian = _Hessian(architecture.hidden_size, device)
     for chunk in chunks(hidden):
         hessian.add(model.normed(chunk))
-    name = architecture.head.weight
-    yield {name: gptq(checkpoint.floats(name), hessian.whole(), scheme)}
+    name, scheme = architecture.head.weight, schemes[architecture.head]
+    head = checkpoint.floats(name)
+    yield {name: gptq(head, hessian.whole(), scheme) if scheme else to_fp16(name, head)}
 
 
-def _quantize_stage(
-    module: nn.Module, layer: Layer, stage: tuple[Linear, ...], hessian: _Hessian, scheme: Scheme
-) -> dict[str, QuantizedWeight]:
-    """Quantize projections that share an input in one pass, and put the result in `module`."""
-    weights = [_projection(module, layer, linear).get_parameter("weight") for linear in stage]
-    together = gptq(torch.cat(list(weights)).cpu().numpy(), hessian.whole(), scheme)
-    quantized, start = {}, 0
-    for linear, weight in zip(stage, weights, strict=True):
-        quantized[linear.weight] = together.rows(start, start + linear.outputs)
-        weight.copy_(torch.from_numpy(quantized[linear.weight].dequantize()))
+def _quantize_together(
+    weights: Mapping[Linear, Tensor], hessian: _Hessian, scheme: Scheme | None
+) -> dict[str, Stored]:
+    """Quantize projections that share an input in one pass, and put the result in `weights`."""
+    if scheme is None:
+        return {m.weight: to_fp16(m.weight, weight.cpu().numpy()) for m, weight in weights.items()}
+    together = gptq(torch.cat(list(weights.values())).cpu().numpy(), hessian.whole(), scheme)
+    quantized: dict[str, Stored] = {}
+    start = 0
+    for linear, weight in weights.items():
+        quantized[linear.weight] = rows = together.rows(start, start + linear.outputs)
+        weight.copy_(torch.from_numpy(rows.dequantize()))
         start += linear.outputs
     return quantized
-
-
-def _projection(module: nn.Module, layer: Layer, linear: Linear) -> nn.Module:
-    return module.get_submodule(linear.name.removeprefix(f"{layer.name}."))
 
 
 def _stop(_module: nn.Module, _arguments: tuple[Tensor, ...]) -> None:

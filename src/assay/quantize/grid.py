@@ -1,10 +1,12 @@
 """Choosing each group's scale and zero point."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from assay.errors import AssayError
+from assay.model.architecture import Linear
 from assay.weights import Bytes, Floats, QuantizedWeight, in_groups, pack
 
 # Fractions of a group's full range to try. Rounding errors weigh more with fewer bits, so
@@ -30,6 +32,9 @@ class Scheme:
     def top(self) -> int:
         """The largest integer."""
         return 2**self.bits - 1
+
+
+Schemes = Mapping[Linear, Scheme | None]  # None leaves a matrix in fp16
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from assay.model.checkpoint import Checkpoint, Tensor
+from assay.model.checkpoint import Checkpoint, Stored
 from assay.progress import track
 
 
-def import_weights(checkpoint: Checkpoint) -> Iterator[dict[str, Tensor]]:
+def import_weights(checkpoint: Checkpoint) -> Iterator[dict[str, Stored]]:
     """Yield each layer's matrices, then the embedding and the head. Float ones stay float."""
     for part in track(checkpoint.architecture.parts, "import"):
         names = [matrix.weight for matrix in part]

@@ -5,28 +5,36 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from assay.model.checkpoint import Checkpoint
+from assay.model.checkpoint import Checkpoint, Stored
 from assay.progress import track
-from assay.quantize.grid import Scheme
+from assay.quantize.grid import Scheme, Schemes
 from assay.quantize.rtn import rtn
-from assay.weights import QuantizedWeight
+from assay.weights import Floats, QuantizedWeight, to_fp16
 
 _VALUES_PER_TASK = 1 << 19  # only this much of a matrix is held in fp32 by each thread
 
 
 def quantize_rtn(
-    checkpoint: Checkpoint, scheme: Scheme, threads: int = 1
-) -> Iterator[dict[str, QuantizedWeight]]:
-    """Yield the quantized matrices of each layer, then the embedding and the head."""
+    checkpoint: Checkpoint, schemes: Schemes, threads: int = 1
+) -> Iterator[dict[str, Stored]]:
+    """Yield the matrices of each layer, then the embedding and the head."""
     with ThreadPoolExecutor(threads) as pool:
         for part in track(checkpoint.architecture.parts, "rtn"):
             pending = {}
+            kept: dict[str, Stored] = {}
             for matrix in part:
-                is_packed = matrix.weight in checkpoint.packed
-                stored = (checkpoint.floats if is_packed else checkpoint.stored)(matrix.weight)
+                name = matrix.weight
+                stored = (checkpoint.floats if name in checkpoint.packed else checkpoint.stored)(
+                    name
+                )
+                if (scheme := schemes[matrix]) is None:
+                    kept[name] = to_fp16(name, stored)
+                    continue
                 step = max(1, _VALUES_PER_TASK // matrix.inputs)
                 strips = [stored[at : at + step] for at in range(0, len(stored), step)]
-                pending[matrix.weight] = pool.map(
-                    lambda s: rtn(s.astype(np.float32), scheme), strips
-                )
-            yield {name: QuantizedWeight.stack(list(done)) for name, done in pending.items()}
+                pending[name] = pool.map(_rounded, strips, [scheme] * len(strips))
+            yield kept | {name: QuantizedWeight.stack(list(done)) for name, done in pending.items()}
+
+
+def _rounded(strip: Floats, scheme: Scheme) -> QuantizedWeight:
+    return rtn(strip.astype(np.float32), scheme)

@@ -1,12 +1,15 @@
 """Save a recipe's weights as a GPTQ checkpoint, for the tools that read those."""
 
 import json
+import math
+import re
 from pathlib import Path
+from typing import Any
 
 from assay import __version__, artifact
 from assay.errors import AssayError
 from assay.model.architecture import read_json
-from assay.model.checkpoint import Checkpoint, CheckpointWriter, Tensor
+from assay.model.checkpoint import Checkpoint, CheckpointWriter, Stored
 from assay.model.files import copy_companions
 from assay.model.groups import dividing_group_size
 from assay.model.packed import as_gptq
@@ -22,6 +25,10 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
         raise AssayError("this model is a GPTQ or AWQ checkpoint already. Use its own files.")
     architecture, symmetric = checkpoint.architecture, recipe["symmetric"]
     group_size = dividing_group_size(architecture, recipe["group_size"])
+    if "int4" in recipe.get("overrides", {}).values():  # its groups may be smaller than int8's
+        inner = [m.weight for m in architecture.matrices if checkpoint.is_quantized(m.weight)]
+        group_size = math.gcd(group_size, *(checkpoint.quantized(n).group_size for n in inner))
+    exceptions: dict[str, Any] = {}  # by gptqmodel's patterns; a minus leaves a matrix float
     settings = {
         "quant_method": "gptq",
         # More loaders read the first format, but they disagree about a zero point of 0.
@@ -38,14 +45,21 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
         copy_companions(source, folder)
         writer, rest = CheckpointWriter(folder, source), dict(architecture.shapes)
         for layer in architecture.layers:
-            shard: dict[str, Tensor] = {}
+            shard: dict[str, Stored] = {}
             for linear in layer.linears:
+                pattern = f"^{re.escape(linear.name)}$"
+                if not checkpoint.is_quantized(linear.weight):
+                    exceptions[f"-:{pattern}"] = {}
+                    continue
                 weight = checkpoint.quantized(linear.weight).regrouped(group_size)
+                if weight.bits != recipe["bits"]:
+                    exceptions[f"+:{pattern}"] = {"bits": weight.bits}
                 shard |= as_gptq(linear.name, weight, less_one=symmetric)
                 del rest[linear.weight]
             writer.add_shard(shard)
         writer.add_shard({name: to_fp16(name, checkpoint.floats(name)) for name in rest})
         writer.close()
+        settings |= {"dynamic": exceptions} if exceptions else {}
         config = read_json(source / "config.json") | {IN_CONFIG: settings}
         config |= dict.fromkeys(("dtype", "torch_dtype"), "float16")
         for name, content in (("config.json", config), (SETTINGS, settings)):

@@ -4,13 +4,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from assay import artifact
-from assay.config import Recipe
-from assay.model.checkpoint import Checkpoint, CheckpointWriter, Tensor
-from assay.model.groups import choose_group_size
+from assay.config import BITS, Recipe
+from assay.model.architecture import Linear
+from assay.model.checkpoint import Checkpoint, CheckpointWriter, Stored
+from assay.model.precisions import Precisions
 from assay.quantize.grid import Scheme
 from assay.quantize.imported import import_weights
 from assay.quantize.uncalibrated import quantize_rtn
+from assay.report.csv_file import write_csv
 from assay.stages.tokens import read_tokens
+
+_CHOICE = "precisions.csv"
+
+Shards = Iterator[Mapping[str, Stored]]
 
 
 def quantize(
@@ -18,29 +24,62 @@ def quantize(
 ) -> None:
     """The result is a whole checkpoint: it holds the norms and biases too."""
     checkpoint = Checkpoint(source)
-    group_size = choose_group_size(checkpoint.architecture, recipe.bits, recipe.group_size)
-    scheme = Scheme(recipe.bits, group_size, recipe.symmetric, recipe.clip_search)
-    settings = recipe.model_dump() | {"group_size": group_size}
-    libraries = ["numpy", "safetensors"]
-    shards: Iterator[Mapping[str, Tensor]]
-    if (packing := checkpoint.packing) and recipe == Recipe(method="rtn", bits=packing.bits):
-        shards = import_weights(checkpoint)
-        settings = {"method": "imported", "bits": packing.bits, "group_size": packing.group_size}
-    elif recipe.method == "gptq":
-        from assay.quantize.calibrated import quantize_gptq  # rtn is spared torch's start-up
-
-        assert calibration is not None
-        shards = quantize_gptq(checkpoint, scheme, read_tokens(calibration))
-        settings["calibration"] = artifact.read_manifest(calibration)["settings"]
-        libraries += ["torch", "transformers"]
-    else:
-        shards = quantize_rtn(checkpoint, scheme, threads)
-
-    origin = artifact.origin(source)
-    with artifact.create(output, "weights", libraries, **origin, settings=settings) as (folder, _):
+    libraries = ["numpy", "safetensors", *["torch", "transformers"] * recipe.is_calibrated]
+    with artifact.create(output, "weights", libraries, **artifact.origin(source)) as made:
+        folder, manifest = made
+        if (packing := checkpoint.packing) and recipe == Recipe(method="rtn", bits=packing.bits):
+            shards: Shards = import_weights(checkpoint)
+            own = {"method": "imported", "bits": packing.bits, "group_size": packing.group_size}
+        else:
+            precisions = Precisions(checkpoint.architecture, recipe)
+            shards = _quantized(checkpoint, recipe, precisions, calibration, threads, folder)
+            own = recipe.settings | {"group_size": precisions.group_sizes[f"int{recipe.bits}"]}
+        if calibration is not None:
+            own["calibration"] = artifact.read_manifest(calibration)["settings"]
+        manifest["settings"] = own
         writer = CheckpointWriter(folder, source)
         for shard in shards:
             writer.add_shard(shard)
         vectors = checkpoint.architecture.vectors
         writer.add_shard({name: checkpoint.stored(name) for name in vectors})
         writer.close()
+
+
+def _quantized(
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    precisions: Precisions,
+    calibration: Path | None,
+    threads: int,
+    folder: Path,
+) -> Shards:
+    """Plain rounding is spared torch's start-up."""
+    by_precision = {
+        name: Scheme(bits, precisions.group_sizes[name], recipe.symmetric, recipe.clip_search)
+        for name, bits in BITS.items()
+    }
+    losses: dict[Linear, float] = {}
+    if recipe.bits_per_weight is not None:
+        from assay.quantize.sensitivity import measure_losses
+
+        assert calibration is not None
+        losses = measure_losses(checkpoint, by_precision["int4"], read_tokens(calibration))
+        precisions.spend_budget(losses)
+    rows = [
+        {
+            "matrix": matrix.name,
+            "weights": matrix.outputs * matrix.inputs,
+            "precision": precision,
+            "kl_if_int4": losses.get(matrix),
+        }
+        for matrix, precision in precisions.of.items()
+    ]
+    write_csv(rows, list(rows[0]), folder / _CHOICE)
+
+    schemes = {matrix: by_precision.get(name) for matrix, name in precisions.of.items()}
+    if recipe.method == "gptq":
+        from assay.quantize.calibrated import quantize_gptq
+
+        assert calibration is not None
+        return quantize_gptq(checkpoint, schemes, read_tokens(calibration))
+    return quantize_rtn(checkpoint, schemes, threads)

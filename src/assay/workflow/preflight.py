@@ -14,6 +14,7 @@ from assay.errors import AssayError
 from assay.model.architecture import Architecture, read_architecture
 from assay.model.files import require_tokenizer, weight_files
 from assay.model.groups import choose_group_size
+from assay.model.precisions import Precisions
 from assay.runtimes import RUNTIMES
 from assay.runtimes.foreign import find_graph
 from assay.workflow.located import at
@@ -130,6 +131,9 @@ def _check_model(config: Config, name: str, architecture: Architecture, where: s
     for key, recipe in recipes.items():
         with at(where, f"variants.{key}.precision"):
             choose_group_size(architecture, recipe.bits, recipe.group_size)
+        if recipe.overrides or recipe.bits_per_weight is not None:
+            with at(where, f"variants.{key}"):
+                Precisions(architecture, recipe)
     calibrates = any(recipe.is_calibrated for recipe in recipes.values())
     for key, section in (("parity", config.parity), ("calibration", config.calibration)):
         if key == "calibration" and not calibrates:

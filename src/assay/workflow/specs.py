@@ -67,7 +67,7 @@ class Specs:
         after = [self.source(model)]
         if self.recipes[recipe].is_calibrated:
             after.append(self.texts(model, "calibration"))
-        return _spec("quantize", self.recipes[recipe].model_dump(), after)
+        return _spec("quantize", self.recipes[recipe].settings, after)
 
     def gptq_checkpoint(self, model: str, recipe: str) -> str:
         return _spec("gptq_checkpoint", {}, [self.weights(model, recipe)])
@@ -88,7 +88,8 @@ class Specs:
             after.append(self.graph(model))
         elif variant.runtime == "openvino":
             after.append(self.openvino_tokenizer(model))
-        settings = variant.resolved | (recipe.model_dump(exclude={"bits"}) if recipe else {})
+        settings: dict[str, Any] = variant.resolved | (recipe.settings if recipe else {})
+        settings.pop("bits", None)
         return _spec(_VARIANT_STAGES[variant.runtime], settings, after)
 
     def optimum(self, model: str, name: str) -> str:

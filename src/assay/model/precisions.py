@@ -1,0 +1,79 @@
+"""Each matrix's precision under a recipe's overrides and its size budget."""
+
+import difflib
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from assay.config import BITS, Recipe
+from assay.errors import AssayError
+from assay.model.architecture import Architecture, Linear
+from assay.model.groups import choose_group_size
+
+_SCALE_BITS, _VECTOR_BITS = 16, 32
+
+
+def overridden(architecture: Architecture, recipe: Recipe) -> dict[Linear, str]:
+    """Where patterns meet, the one that matches fewer matrices wins."""
+    names = {matrix.name: matrix for matrix in architecture.matrices}
+    names[architecture.family.head] = architecture.head  # its name even if it is tied
+    matches = {}
+    for pattern in recipe.overrides:
+        forms = (pattern.lower(), f"*.{pattern.lower()}")
+        matches[pattern] = {m for n, m in names.items() if any(fnmatchcase(n, f) for f in forms)}
+        if not matches[pattern]:
+            ends = {name.rsplit(".", 1)[-1] for name in names}
+            near = difflib.get_close_matches(pattern, [*ends, *names], n=1, cutoff=0)
+            raise AssayError(f"the override {pattern!r} matches no matrix. Did you mean {near[0]}?")
+    winners: dict[Linear, str] = {}
+    for pattern in sorted(matches, key=lambda pattern: len(matches[pattern])):
+        for matrix in sorted(matches[pattern], key=lambda matrix: matrix.name):
+            rival = winners.setdefault(matrix, pattern)
+            is_tie = len(matches[rival]) == len(matches[pattern])
+            if is_tie and recipe.overrides[rival] != recipe.overrides[pattern]:
+                raise AssayError(
+                    f"the overrides {rival!r} and {pattern!r} give {matrix.name} two precisions. "
+                    "Narrow or remove one."
+                )
+    return {matrix: recipe.overrides[pattern] for matrix, pattern in winners.items()}
+
+
+class Precisions:
+    def __init__(self, architecture: Architecture, recipe: Recipe) -> None:
+        self._recipe, self._architecture = recipe, architecture
+        self.group_sizes = {
+            name: choose_group_size(architecture, bits, recipe.group_size)
+            for name, bits in BITS.items()
+        }
+        fixed = overridden(architecture, recipe)
+        self.free = [matrix for matrix in architecture.matrices if matrix not in fixed]
+        self.of = {m: fixed.get(m, f"int{recipe.bits}") for m in architecture.matrices}
+        if recipe.bits_per_weight is not None and self.bits_per_weight > recipe.bits_per_weight:
+            raise AssayError(
+                f"bits_per_weight {recipe.bits_per_weight:g} is less than the "
+                f"{self.bits_per_weight + 0.005:.2f} that this recipe needs at the least. "
+                "Raise it, or raise group_size."
+            )
+
+    @property
+    def bits_per_weight(self) -> float:
+        model = self._architecture
+        vectors = sum(model.shapes[name][0] for name in model.vectors) * _VECTOR_BITS
+        return (vectors + sum(self._bits(*pair) for pair in self.of.items())) / model.parameters
+
+    def spend_budget(self, losses: Mapping[Linear, float]) -> None:
+        """Give 8 bits to the matrices that lose the most at 4, per bit that it costs."""
+        assert self._recipe.bits_per_weight is not None
+        left = (self._recipe.bits_per_weight - self.bits_per_weight) * self._architecture.parameters
+        costs = {m: self._bits(m, "int8") - self._bits(m, "int4") for m in self.free}
+        for matrix in sorted(self.free, key=lambda m: losses[m] / costs[m], reverse=True):
+            if costs[matrix] <= left:
+                self.of[matrix] = "int8"
+                left -= costs[matrix]
+
+    def _bits(self, matrix: Linear, precision: str) -> int:
+        """A short last group counts in full, since ONNX Runtime pads it."""
+        if precision not in BITS:
+            return matrix.outputs * matrix.inputs * 16
+        bits, size = BITS[precision], self.group_sizes[precision]
+        per_group = size * bits + _SCALE_BITS + (0 if self._recipe.symmetric else bits)
+        return matrix.outputs * -(-matrix.inputs // size) * per_group

@@ -1,0 +1,112 @@
+"""Overrides and size budgets."""
+
+import csv
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from assay.artifact import read_manifest
+from assay.config import Recipe
+from assay.errors import AssayError
+from assay.model.checkpoint import Checkpoint
+from assay.model.precisions import Precisions
+from assay.quantize.grid import Scheme
+from assay.quantize.rtn import rtn
+from assay.quantize.sensitivity import measure_losses
+from assay.stages.gptq_checkpoint import write_gptq_checkpoint
+from assay.stages.tokens import read_tokens
+
+from builds import BUILT, exact_logits
+
+MIXED = {"*": "int4", "v_proj": "int8", "0.MLP.*": "int8", "0.mlp.up_proj": "fp16"}
+MIXED |= {"lm_head": "fp16"}
+
+
+def chosen(weights):
+    with (weights / "precisions.csv").open() as file:
+        return {row["matrix"]: row["precision"] for row in csv.DictReader(file)}
+
+
+@pytest.mark.parametrize("method", ["rtn", "gptq"])
+@pytest.mark.parametrize("name", ["tied", "biased"])
+def test_overrides_reach_both_runtimes_and_a_saved_checkpoint(builds_of, name, method, tmp_path):
+    builds, row = builds_of(name), list(range(40))
+    weights = builds.weights(Recipe(method=method, bits=4, overrides=MIXED))
+    checkpoint, choice = Checkpoint(weights), chosen(weights)
+    assert {n.removeprefix("model.layers."): p for n, p in choice.items() if p != "int4"} == {
+        "0.self_attn.v_proj": "int8",
+        "1.self_attn.v_proj": "int8",
+        "0.mlp.gate_proj": "int8",
+        "0.mlp.down_proj": "int8",
+        "0.mlp.up_proj": "fp16",
+        checkpoint.architecture.head.name: "fp16",
+    }
+    model = AutoModelForCausalLM.from_pretrained(builds.source, dtype=torch.float32)
+    for matrix in checkpoint.architecture.matrices:
+        bits = getattr(checkpoint.matrix(matrix.weight), "bits", 16)
+        assert choice[matrix.name].endswith(str(bits))
+        model.get_parameter(matrix.weight).data = torch.from_numpy(checkpoint.floats(matrix.weight))
+    expected = model(torch.tensor([row])).logits[0].detach().numpy()
+    for runtime in BUILT:
+        variant = builds.variant(runtime, "int4", method=method, overrides=MIXED)
+        np.testing.assert_allclose(exact_logits(variant, row), expected, atol=2e-4)
+    write_gptq_checkpoint(builds.source, weights, tmp_path / "saved")
+    saved = Checkpoint(tmp_path / "saved")
+    assert len(saved.packed) == 13
+    for key in saved.packed:
+        np.testing.assert_array_equal(saved.floats(key), checkpoint.floats(key))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"overrides": {"dwn_proj": "int8"}}, "matches no matrix. Did you mean down_proj?"),
+        ({"overrides": {"lm_head": "int8", "embed_tokens": "fp16"}}, "two precisions"),
+        ({"bits_per_weight": 4.5}, "4.5 is less than the 4.69 that this recipe needs"),
+        ({"bits_per_weight": 5, "overrides": {"lm_head": "fp16"}}, "5 is less than the 6.10"),
+    ],
+)
+def test_what_cannot_be_met(builds, keys, message):
+    with pytest.raises(AssayError, match=message):
+        Precisions(Checkpoint(builds.source).architecture, Recipe(method="rtn", bits=4, **keys))
+
+
+@pytest.mark.parametrize("name", ["tied", "biased"])
+def test_the_estimate_is_the_kl_of_rounding_each_matrix_alone(builds_of, name):
+    builds, scheme = builds_of(name), Scheme(4, 32, symmetric=False, clip_search=True)
+    tokens = np.random.default_rng(0).integers(0, 256, (32, 32))
+    estimates = measure_losses(Checkpoint(builds.source), scheme, tokens)
+    model = AutoModelForCausalLM.from_pretrained(builds.source, dtype=torch.float32)
+    model.requires_grad_(False)
+    before = model(torch.from_numpy(tokens)).logits.log_softmax(-1)
+    assert len(estimates) == len(Checkpoint(builds.source).architecture.matrices)
+    for matrix, estimate in estimates.items():
+        weight = model.get_parameter(matrix.weight)
+        kept, weight.data = weight.data, torch.from_numpy(rtn(weight.numpy(), scheme).dequantize())
+        after = model(torch.from_numpy(tokens)).logits.log_softmax(-1)
+        weight.data = kept
+        kl = float((before.exp() * (before - after)).sum(-1).mean())
+        assert estimate == pytest.approx(kl, rel=0.25)
+
+
+def test_a_budget_is_kept_and_spent_where_it_helps_most(builds_of):
+    builds = builds_of("biased")
+    recipe = Recipe(method="rtn", bits=4, bits_per_weight=6)
+    weights, source = builds.weights(recipe), Checkpoint(builds.source)
+    variant = builds.variant("onnxruntime", "int4", bits_per_weight=6)
+    stored = (variant / "model.onnx.data").stat().st_size * 8 / source.architecture.parameters
+    assert 5.8 < stored <= 6
+    assert read_manifest(variant)["settings"]["bits_per_weight"] == 6
+
+    backwards = Precisions(source.architecture, recipe)
+    scheme, tokens = Scheme(4, 32, False, True), read_tokens(builds.texts("calibration"))
+    backwards.spend_budget({m: -kl for m, kl in measure_losses(source, scheme, tokens).items()})
+    worst = {matrix.name: precision for matrix, precision in backwards.of.items()}
+    assert worst != chosen(weights)
+    kls = [
+        builds.parity(folder, samples=64)["figures"]["kl_mean"]
+        for folder in (variant, builds.variant("onnxruntime", "int4", overrides=worst))
+    ]
+    assert kls[0] < 0.8 * kls[1]
