@@ -25,6 +25,7 @@ from assay.stages.quantize import quantize
 from assay.stages.reference import write_reference
 from assay.stages.texts import sample_texts
 from assay.stages.tokens import LOGITS, read_tokens
+from assay.stages.transformed_variant import write_transformed_variant
 from assay.stages.user_texts import read_texts
 from assay.workflow.specs import SAMPLER
 
@@ -97,6 +98,11 @@ class Builds:
         else:
             stage = write_openvino_variant
             extra = self._once("tokenizer", convert_tokenizer, self.source)
+        if variant.transform:
+            name += "".join(f"-{value}" for value in variant.transform.settings.values())
+            calibration = self.texts("calibration") if variant.is_calibrated else None
+            arguments = variant, self.source, extra, calibration
+            return self._once(name, write_transformed_variant, *arguments)
         return self._once(name, stage, variant, self.source, weights, extra)
 
     def parity(self, folder, samples=4):

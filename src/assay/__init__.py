@@ -8,3 +8,4 @@ __version__ = "0.1.0"
 # an upload beside a timed run. They read these switches on import, so they are set here.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+os.environ.setdefault("NNCF_CI", "1")  # NNCF has no other switch

@@ -7,6 +7,7 @@ TEXTS = "results/{model}/texts/{purpose}"
 OVERLAP = "results/{model}/texts/overlap.json"
 PROMPTS = "results/{model}/prompts"
 WEIGHTS = "results/{model}/weights/{recipe}"
+GPTQMODEL = "results/{model}/gptqmodel/{recipe}"  # temporary
 CHECKPOINT = "results/{model}/checkpoints/{recipe}"
 OPENVINO_TOKENIZER = "results/{model}/openvino-tokenizer"
 OPTIMUM = "results/{model}/optimum/{variant}"  # temporary

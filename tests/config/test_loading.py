@@ -36,7 +36,7 @@ def int4(keys):
         (SOUND + "benchmrk: {}", "benchmrk: unknown key. Did you mean benchmark?"),
         (int4("groupsize: 32"), "variants.v.groupsize: unknown key. Did you mean group_size?"),
         (int4("group_size: 48"), "variants.v.group_size: 48 has no fast kernel. Use one of"),
-        (int4("method: awq"), "variants.v.method: 'awq' is not supported. Use one of: rtn, gptq."),
+        (int4("method: awq"), "variants.v.method: 'awq' is not supported. Use one of: rtn, gptq, "),
         (int4("models: [mm]"), "variants.v.models: mm is not under models. Did you mean m?"),
         (int4("limits: {kl_mean: nan}"), "variants.v.limits.kl_mean: got 'nan'. Write a finite"),
         (int4("symmetric: maybe"), "variants.v.symmetric: got 'maybe'. Write true or false."),

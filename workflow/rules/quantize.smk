@@ -11,11 +11,35 @@ rule quantize:
     threads: usable_cores()
     resources:
         # Rounding leaves room for the graph jobs, which would otherwise run with idle cores.
-        machine=lambda w, threads: share(threads - (specs.recipes[w.recipe].method == "rtn")),
+        machine=lambda w, threads: share(threads - (not specs.recipes[w.recipe].is_calibrated)),
     log:
         "results/logs/{model}/quantize/{recipe}.log",
     script:
         "../scripts/quantize.py"
+
+
+rule gptqmodel:
+    """Quantize with gptqmodel, in its own environment."""
+    input:
+        source=manifest(layout.SOURCE),
+        calibration=lambda w: manifest(layout.TEXTS, model=w.model, purpose="calibration"),
+    output:
+        temp(directory(layout.GPTQMODEL)),
+    params:
+        spec=lambda w: specs.weights(w.model, w.recipe),
+        recipe=lambda w, input: inputs.gptqmodel_arguments(specs.recipes[w.recipe], input.source),
+        source=layout.SOURCE,
+        texts=lambda w: layout.TEXTS.format(model=w.model, purpose="calibration"),
+    threads: usable_cores()
+    resources:
+        machine=lambda w, threads: share(threads),
+    conda:
+        str(specs.gptqmodel_environment)
+    log:
+        "results/logs/{model}/gptqmodel/{recipe}.log",
+    shell:
+        "python {specs.gptqmodel_script:q} {params.recipe} {threads} {params.source} "
+        "{params.texts}/tokens.npy {output} >{log} 2>&1"
 
 
 rule gptq_checkpoint:

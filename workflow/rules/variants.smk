@@ -53,8 +53,9 @@ for precision in ("fp32", "bf16", "fp16", "int8", "int4"):
             manifest(layout.VARIANT),
         params:
             spec=lambda w: specs.variant(w.model, w.variant),
+        threads: lambda w: usable_cores() if settings.variants[w.variant].transform else 1
         resources:
-            machine=share(1),
+            machine=lambda w, threads: share(threads),
         log:
             "results/logs/{model}/variants/{variant}.log",
         script:

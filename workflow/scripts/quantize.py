@@ -2,7 +2,10 @@ from assay.config import Recipe
 from assay.workflow.job import running
 
 with running(snakemake) as job:
-    from assay.stages.quantize import quantize
+    from assay.stages.quantize import adopt_weights, quantize
 
-    calibration = job.optional_folder("calibration")
-    quantize(job.folder("source"), Recipe(**job.settings), calibration, job.threads, job.output)
+    source, recipe = job.folder("source"), Recipe(**job.settings)
+    if recipe.method == "gptqmodel":
+        adopt_weights(source, recipe, job.folder("calibration"), job.path("made"), job.output)
+    else:
+        quantize(source, recipe, job.optional_folder("calibration"), job.threads, job.output)

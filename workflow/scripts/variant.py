@@ -10,6 +10,12 @@ with running(snakemake) as job:
 
         made = job.path("made") if variant.path is None else user_path(variant.path)
         write_foreign_variant(variant, source, made, job.output)
+    elif variant.transform:
+        from assay.stages.transformed_variant import write_transformed_variant
+
+        part = job.optional_folder("graph") or job.folder("tokenizer")
+        calibration = job.optional_folder("calibration")
+        write_transformed_variant(variant, source, part, calibration, job.output)
     elif variant.runtime == "onnxruntime":
         from assay.stages.onnx_variant import write_onnx_variant
 

@@ -1,9 +1,10 @@
 """The user's settings: typed, frozen, and checked once at the edge."""
 
 from assay.config.limits import Limits
+from assay.config.methods import BITS, GROUP_SIZES, Recipe, Transform
 from assay.config.schema import Benchmark, Calibration, Config, Model, Parity, Point
 from assay.config.settings import Settings
-from assay.config.variant import BITS, GROUP_SIZES, Recipe, Variant
+from assay.config.variant import Variant
 
 __all__ = [
     "BITS",
@@ -17,5 +18,6 @@ __all__ = [
     "Point",
     "Recipe",
     "Settings",
+    "Transform",
     "Variant",
 ]

@@ -1,62 +1,34 @@
 """A variant: its runtime and precision, and the route by which it is made."""
 
-import hashlib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from assay.config.base import Amount, AnyCase, Count, KeyProblem, Section, Several
 from assay.config.limits import Limits
+from assay.config.methods import (
+    BITS,
+    GROUP_SIZES,
+    KEYS,
+    SCOPES,
+    TRANSFORMS,
+    Method,
+    Override,
+    Recipe,
+    Transform,
+)
 from assay.config.settings import Sweep
-
-GROUP_SIZES = (16, 32, 64, 128, 256)  # what ONNX Runtime's fast kernels take
-BITS = {"int8": 8, "int4": 4}
 
 Runtime = Annotated[Literal["pytorch", "onnxruntime", "openvino"], AnyCase]
 Precision = Annotated[Literal["fp32", "bf16", "fp16", "int8", "int4"], AnyCase]
 Activations = Annotated[Literal["fp32", "fp16"], AnyCase]
-Method = Annotated[Literal["rtn", "gptq"], AnyCase]
-Override = Annotated[Literal["fp16", "int8", "int4"], AnyCase]
+Fraction = Annotated[Amount, Field(le=1)]
 Exporter = Annotated[Literal["assay", "optimum"], AnyCase]
 Device = Annotated[Literal["cpu"], AnyCase]
 
 
 def _without_nulls(value: Any) -> Any:
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
-
-
-class Recipe(Section):
-    """How weights are quantized. Variants with the same recipe share the result."""
-
-    method: Method
-    bits: int
-    group_size: int | None = None
-    symmetric: bool = False
-    clip_search: bool = True
-    bits_per_weight: float | None = None
-    overrides: dict[str, Override] = Field(default_factory=dict)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        unused = {key for key in ("bits_per_weight", "overrides") if not getattr(self, key)}
-        return self.model_dump(exclude=unused)
-
-    @property
-    def is_calibrated(self) -> bool:
-        return self.method != "rtn" or self.bits_per_weight is not None
-
-    @property
-    def name(self) -> str:
-        parts = [self.method, f"int{self.bits}"]
-        parts += [f"g{self.group_size}"] if self.group_size else []
-        parts += ["sym"] if self.symmetric else []
-        parts += [] if self.clip_search else ["noclip"]
-        parts += [] if self.bits_per_weight is None else [f"b{self.bits_per_weight}"]
-        if self.overrides:
-            parts.append(
-                hashlib.sha256(repr(sorted(self.overrides.items())).encode()).hexdigest()[:8]
-            )
-        return "-".join(parts)
 
 
 class Variant(Section):
@@ -72,6 +44,16 @@ class Variant(Section):
     """A size budget for int4, which gives 8 bits to the matrices that need them most."""
     overrides: Annotated[dict[str, Override], BeforeValidator(_without_nulls)] | None = None
     """Patterns of matrices' names, each with the precision that those matrices get."""
+    ratio: Fraction | None = None
+    """nncf: the share of the weights in 4 bits."""
+    awq: bool | None = None
+    scale_estimation: bool | None = None
+    per_channel: bool | None = None
+    reduce_range: bool | None = None
+    embedding: bool | None = None
+    """nncf and dynamic: give the embedding the variant's precision too."""
+    alpha: Fraction | None = None
+    """smoothquant: how much of the activations' range moves into the weights."""
     exporter: Exporter | None = None
     path: str | None = None
     """A ready-made ONNX or OpenVINO model from another tool: its folder, or its graph file."""
@@ -94,8 +76,8 @@ class Variant(Section):
                     "settings.activation_group_size",
                     "OpenVINO rounds activations for int8 and int4 weights only. Leave it out.",
                 )
-        if self.bits_per_weight is not None and self.precision != "int4":
-            raise KeyProblem("bits_per_weight", "a budget starts from 4 bits. Use precision int4.")
+        elif self.route == "assay":
+            self._check_method()
         if self.group_size not in (None, *GROUP_SIZES):
             raise KeyProblem(
                 "group_size",
@@ -139,9 +121,29 @@ class Variant(Section):
             if getattr(self, key) is not None:
                 raise KeyProblem(key, f"{why}. Leave {key} out.")
 
+    def _check_method(self) -> None:
+        method = self.method or "rtn"
+        scope = SCOPES[method]
+        if self.runtime not in scope.runtimes:
+            raise KeyProblem("runtime", f"{method} is for {scope.runtimes[0]} only. Use that.")
+        if self.precision not in scope.keys:
+            raise KeyProblem("precision", f"{method} gives {', '.join(scope.keys)} only. Use that.")
+        for key in sorted(self.quantizer_keys().keys() - {"method", *scope.keys[self.precision]}):
+            takers = [
+                f"{name} in {' or '.join(fits)}"
+                for name, other in SCOPES.items()
+                if (fits := [precision for precision, keys in other.keys.items() if key in keys])
+            ]
+            raise KeyProblem(
+                key,
+                f"{method} in {self.precision} does not take it. Leave it out, or use "
+                f"{'; '.join(takers)}.",
+            )
+        if method in TRANSFORMS and self.activations == "fp16":
+            raise KeyProblem("activations", f"{method} works on an fp32 graph. Leave it out.")
+
     def quantizer_keys(self) -> dict[str, Any]:
-        keys = Recipe.model_fields.keys() - {"bits"}
-        return self.model_dump(include=keys, exclude_none=True)
+        return self.model_dump(include={"method", *KEYS}, exclude_none=True)
 
     @property
     def route(self) -> str:
@@ -150,14 +152,24 @@ class Variant(Section):
 
     @property
     def recipe(self) -> Recipe | None:
-        if self.precision not in BITS or self.route != "assay":
+        if self.precision not in BITS or self.route != "assay" or self.method in TRANSFORMS:
             return None
         defaults = {"method": "rtn", "bits": BITS[self.precision]}
         return Recipe.model_validate(defaults | self.quantizer_keys())
 
     @property
+    def transform(self) -> Transform | None:
+        if self.method not in TRANSFORMS:
+            return None
+        return Transform.model_validate({"bits": BITS[self.precision]} | self.quantizer_keys())
+
+    @property
+    def quantizer(self) -> Recipe | Transform | None:
+        return self.recipe or self.transform
+
+    @property
     def is_calibrated(self) -> bool:
-        return self.recipe is not None and self.recipe.is_calibrated
+        return self.quantizer is not None and self.quantizer.is_calibrated
 
     @property
     def resolved_activations(self) -> Activations:

@@ -2,8 +2,8 @@
 
 Draw a token from each of the model's own predictions on a sample. Let `g` be the gradient of their
 log-probability at a matrix's outputs, and `e` what rounding adds to those. To second order, the
-sample's KL is the mean of `(g · e)² / 2`. Each output is rounded on its own, so the products between
-outputs tend to cancel. Leaving them out makes the estimate far steadier.
+sample's KL is the mean of `(g · e)² / 2`. Each output is rounded on its own, so the products
+between outputs tend to cancel. Leaving them out makes the estimate far steadier.
 """
 
 import tempfile

@@ -51,7 +51,7 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
         "runtime": variant.runtime,
         "precision": variant.precision,
         "exporter": None if variant.runtime == "pytorch" else variant.route,
-        "method": variant.recipe.method if variant.recipe else None,
+        "method": variant.quantizer.method if variant.quantizer else None,
         "source": config.models[subject.model].source,
         "parity_model": config.reference_of(subject.model),
         "runtime_settings": _pairs(_asked(subject)),

@@ -37,12 +37,34 @@ def quantize(
         if calibration is not None:
             own["calibration"] = artifact.read_manifest(calibration)["settings"]
         manifest["settings"] = own
-        writer = CheckpointWriter(folder, source)
-        for shard in shards:
-            writer.add_shard(shard)
-        vectors = checkpoint.architecture.vectors
-        writer.add_shard({name: checkpoint.stored(name) for name in vectors})
-        writer.close()
+        _write(checkpoint, shards, source, folder)
+
+
+def adopt_weights(
+    source: Path, recipe: Recipe, calibration: Path, made: Path, output: Path
+) -> None:
+    """Take in the GPTQ checkpoint that another tool `made` for the recipe."""
+    checkpoint = Checkpoint(made)
+    assert checkpoint.packing is not None
+    settings = recipe.settings | {
+        "group_size": checkpoint.packing.group_size,
+        "calibration": artifact.read_manifest(calibration)["settings"],
+    }
+    fields = artifact.origin(source) | {"settings": settings}
+    with artifact.create(output, "weights", ["numpy", "safetensors"], **fields) as (
+        folder,
+        manifest,
+    ):
+        manifest["made_by"] = (made / "made_by.txt").read_text(encoding="utf-8").strip()
+        _write(checkpoint, import_weights(checkpoint), source, folder)
+
+
+def _write(checkpoint: Checkpoint, shards: Shards, source: Path, folder: Path) -> None:
+    writer = CheckpointWriter(folder, source)
+    for shard in shards:
+        writer.add_shard(shard)
+    writer.add_shard({name: checkpoint.stored(name) for name in checkpoint.architecture.vectors})
+    writer.close()
 
 
 def _quantized(

@@ -5,10 +5,13 @@ Snakemake compares a small file by checksum, so making the same artifact again r
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from assay import layout
 from assay.artifact import MANIFEST
-from assay.config import Config
+from assay.config import Config, Recipe
+from assay.model.architecture import read_architecture
+from assay.model.groups import choose_group_size
 from assay.report.grid import points, subjects
 from assay.workflow.specs import SAMPLER, Specs
 
@@ -35,7 +38,18 @@ def for_texts(specs: Specs, model: str, purpose: str) -> dict[str, str]:
 def for_weights(specs: Specs, model: str, recipe: str) -> dict[str, str]:
     if not specs.recipes[recipe].is_calibrated:
         return {}
-    return {"calibration": manifest(layout.TEXTS, model=model, purpose="calibration")}
+    inputs = {"calibration": manifest(layout.TEXTS, model=model, purpose="calibration")}
+    if specs.recipes[recipe].method == "gptqmodel":
+        inputs["made"] = layout.GPTQMODEL.format(model=model, recipe=recipe)
+    return inputs
+
+
+def gptqmodel_arguments(recipe: Recipe, source: str) -> list[object]:
+    """`source` is the model's manifest, which a dry run may not have yet."""
+    size = recipe.group_size
+    if size is None and Path(source).exists():
+        size = choose_group_size(read_architecture(Path(source).parent), recipe.bits, None)
+    return [recipe.bits, size, recipe.symmetric]
 
 
 def for_variant(config: Config, model: str, name: str) -> dict[str, str]:
@@ -47,6 +61,8 @@ def for_variant(config: Config, model: str, name: str) -> dict[str, str]:
     inputs = {"weights": manifest(layout.SOURCE, model=model)}
     if variant.recipe:
         inputs["weights"] = manifest(layout.WEIGHTS, model=model, recipe=variant.recipe.name)
+    elif variant.is_calibrated:
+        inputs["calibration"] = manifest(layout.TEXTS, model=model, purpose="calibration")
     if variant.runtime == "onnxruntime":
         inputs["graph"] = manifest(layout.OPTIMIZED, model=model)
     elif variant.runtime == "openvino":

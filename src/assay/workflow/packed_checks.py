@@ -39,10 +39,10 @@ def check_packed(config: Config, name: str, folders: Mapping[str, Path], where: 
 def _check_variant(variant: Variant, name: str, packing: Packing) -> None:
     if variant.route == "optimum":
         raise AssayError(f"optimum cannot export {name}, which is quantized. Leave exporter out.")
-    if variant.recipe is None:
+    if variant.quantizer is None:
         return
     kept = f"{name} is quantized already, and its {packing.bits}-bit integers are kept"
     if keys := " and ".join(variant.quantizer_keys()):
         raise AssayError(f"{kept}. Leave {keys} out, {_OR_EXCLUDE}.")
-    if variant.recipe.bits != packing.bits:
+    if variant.quantizer.bits != packing.bits:
         raise AssayError(f"{kept}. Use precision int{packing.bits}, {_OR_EXCLUDE}.")

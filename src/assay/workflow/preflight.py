@@ -8,12 +8,12 @@ from pathlib import Path
 
 from assay import layout
 from assay.artifact import read_manifest
-from assay.config import Config
+from assay.config import Config, Recipe, Variant
 from assay.config.text import user_path
 from assay.errors import AssayError
 from assay.model.architecture import Architecture, read_architecture
 from assay.model.files import require_tokenizer, weight_files
-from assay.model.groups import choose_group_size
+from assay.model.groups import choose_group_size, dividing_group_size
 from assay.model.precisions import Precisions
 from assay.runtimes import RUNTIMES
 from assay.runtimes.foreign import find_graph
@@ -76,22 +76,29 @@ def check_options(config: Config, names: Iterable[str], where: str) -> None:
                     import_module(runtime.module(runtime.options)).check_option(option, value)
 
 
-def refuse_optimum(names: list[str], where: str) -> None:
-    """For the variants that optimum has yet to export, in a run that deploys no environments."""
-    if names:
-        raise AssayError(
-            f"{where}: variants.{names[0]}.exporter: optimum runs in an environment of its own. "
-            "Add --sdm conda at the end of the command."
-        )
+def refuse_undeployed(config: Config, variants: list[str], recipes: list[str], where: str) -> None:
+    """For what optimum and gptqmodel have yet to make, in a run that deploys no environments."""
+    for name, variant in config.variants.items():
+        if name in variants or (variant.recipe and variant.recipe.name in recipes):
+            raise AssayError(
+                f"{where}: variants.{name}.{_outside_tool(variant)} runs in an environment of its "
+                "own. Add --sdm conda at the end of the command."
+            )
 
 
 def check_conda(config: Config, where: str) -> None:
-    names = [name for name, variant in config.variants.items() if variant.route == "optimum"]
-    if names and not shutil.which("conda"):
-        raise AssayError(
-            f"{where}: variants.{names[0]}.exporter: optimum's environment is made by conda, which "
-            "is not on PATH. Install it, such as with Miniforge; micromamba alone is not enough."
-        )
+    for name, variant in config.variants.items():
+        if (tool := _outside_tool(variant)) and not shutil.which("conda"):
+            raise AssayError(
+                f"{where}: variants.{name}.{tool}'s environment is made by conda, which is not on "
+                "PATH. Install it, such as with Miniforge; micromamba alone is not enough."
+            )
+
+
+def _outside_tool(variant: Variant) -> str | None:
+    if variant.route == "optimum":
+        return "exporter: optimum"
+    return "method: gptqmodel" if variant.method == "gptqmodel" else None
 
 
 def _check_ready_made(config: Config, where: str) -> None:
@@ -127,11 +134,17 @@ def _check_model(config: Config, name: str, architecture: Architecture, where: s
     for key, variant in config.variants_of(name).items():
         if no_onnx and (variant.runtime, variant.route) == ("onnxruntime", "assay"):
             raise AssayError(f"{where}: variants.{key}.runtime: {no_onnx}. Use openvino.")
-    recipes = {key: v.recipe for key, v in config.variants_of(name).items() if v.recipe}
+    recipes = {key: v.quantizer for key, v in config.variants_of(name).items() if v.quantizer}
     for key, recipe in recipes.items():
         with at(where, f"variants.{key}.precision"):
-            choose_group_size(architecture, recipe.bits, recipe.group_size)
-        if recipe.overrides or recipe.bits_per_weight is not None:
+            size = choose_group_size(architecture, recipe.bits, recipe.group_size)
+        dividing = dividing_group_size(architecture, size)
+        if recipe.method in ("nncf", "gptqmodel") and dividing != size:
+            raise AssayError(
+                f"{where}: variants.{key}.group_size: {recipe.method} needs one that divides every "
+                f"layer of {name}. Use {dividing} or less, or leave group_size out."
+            )
+        if isinstance(recipe, Recipe) and recipe.method != "gptqmodel":
             with at(where, f"variants.{key}"):
                 Precisions(architecture, recipe)
     calibrates = any(recipe.is_calibrated for recipe in recipes.values())

@@ -23,7 +23,7 @@ from assay.workflow.preflight import (
     check_hub,
     check_local,
     check_options,
-    refuse_optimum,
+    refuse_undeployed,
 )
 from assay.workflow.specs import Specs
 from assay.workflow.text_checks import check_data_sets
@@ -67,7 +67,8 @@ class Run:
         to_run = self._engine.to_run
         with _without_traceback():
             if not self._engine.deploys_with_conda():
-                refuse_optimum(to_run("variant", "optimum"), self._where)
+                due = to_run("variant", "optimum"), to_run("recipe", "gptqmodel")
+                refuse_undeployed(self.config, *due, self._where)
             check_options(self.config, to_run("variant", *_SESSION_RULES), self._where)
             check_hub(self.config, to_run("model", "download"), self._where)
             check_data_sets(self.config, to_run("purpose", "texts"), self._where)

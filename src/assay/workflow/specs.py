@@ -38,6 +38,8 @@ class Specs:
     def __init__(self, config: Config, environments: Path) -> None:
         self.config, self._environments = config, environments
         self.optimum_script = environments / "optimum_export.py"
+        self.gptqmodel_script = environments / "gptqmodel_quantize.py"
+        self.gptqmodel_environment = environments / "gptqmodel.yaml"
         self._swept = {name: config.settings_of(v) for name, v in config.variants.items()}
         recipes = [SAMPLER, *(variant.recipe for variant in config.variants.values())]
         self.recipes = {recipe.name: recipe for recipe in recipes if recipe}
@@ -67,6 +69,9 @@ class Specs:
         after = [self.source(model)]
         if self.recipes[recipe].is_calibrated:
             after.append(self.texts(model, "calibration"))
+        if self.recipes[recipe].method == "gptqmodel":
+            files = (self.gptqmodel_environment, self.gptqmodel_script)
+            after += [file.read_text(encoding="utf-8") for file in files]
         return _spec("quantize", self.recipes[recipe].settings, after)
 
     def gptq_checkpoint(self, model: str, recipe: str) -> str:
@@ -88,6 +93,9 @@ class Specs:
             after.append(self.graph(model))
         elif variant.runtime == "openvino":
             after.append(self.openvino_tokenizer(model))
+        if transform := variant.transform:
+            after += [self.texts(model, "calibration")] if transform.is_calibrated else []
+            return _spec("transformed_variant", variant.resolved | transform.settings, after)
         settings: dict[str, Any] = variant.resolved | (recipe.settings if recipe else {})
         settings.pop("bits", None)
         return _spec(_VARIANT_STAGES[variant.runtime], settings, after)

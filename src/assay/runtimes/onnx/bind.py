@@ -15,8 +15,13 @@ _ALIGNMENT = 64  # the file is mapped, and kernels read it with aligned vector l
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; the only one that is fast on a CPU
 
 
-def bind_weights(model: ir.Model, checkpoint: Checkpoint, data: Path, fp16: bool) -> None:
-    """Float matrices are stored in fp16 if `fp16`. The graph still computes in fp32."""
+def bind_weights(
+    model: ir.Model, checkpoint: Checkpoint, data: Path, fp16: bool, untie: bool = False
+) -> None:
+    """Float matrices are stored in fp16 if `fp16`. The graph still computes in fp32.
+
+    With `untie`, a tied float head is stored a second time.
+    """
     with data.open("wb") as file:
         binder = _Binder(model.graph, checkpoint, file, fp16)
         for node in nodes(model.graph, "Gather"):
@@ -26,7 +31,7 @@ def bind_weights(model: ir.Model, checkpoint: Checkpoint, data: Path, fp16: bool
             if transpose := made_by(node.inputs[1], "Transpose"):
                 concat = made_by(transpose.inputs[0], "Concat")
                 names = [str(value.name) for value in (concat or transpose).inputs if value]
-                replace(node.outputs[0], binder.product(operand(node, 0), names))
+                replace(node.outputs[0], binder.product(operand(node, 0), names, untie))
         tidy(model)
         shapes = checkpoint.architecture.shapes
         for value in list(model.graph.inputs):
@@ -64,9 +69,9 @@ class _Binder(Builder):
             return rows
         return self.op("Slice", rows, *(self.constant([n]) for n in (0, table.shape[1], -1)))
 
-    def product(self, x: ir.Value, names: list[str]) -> ir.Value:
+    def product(self, x: ir.Value, names: list[str], untie: bool) -> ir.Value:
         """`x` times the named matrices, stacked."""
-        if names == [self._embedding] and not self._checkpoint.is_quantized(self._embedding):
+        if names == [self._embedding] and not (untie or self._checkpoint.is_quantized(names[0])):
             rows = self.graph.initializers[self._embedding]  # tied: `lookup` has stored the table
             return self.op("MatMul", x, self._widen(self.op("Transpose", rows)))
         products = [

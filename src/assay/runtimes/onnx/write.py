@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from assay.model.architecture import Architecture
 from assay.model.checkpoint import Checkpoint
 from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.bind import bind_weights
@@ -28,9 +29,16 @@ def write_onnx(
     bind_weights(model, checkpoint, folder / interface.DATA, fp16=precision != "fp32")
     if activations == "fp16":
         narrow_activations(model)
+    return save_graphs(model, checkpoint.architecture, source, folder)
+
+
+def save_graphs(
+    model: ir.Model, architecture: Architecture, source: Path, folder: Path
+) -> list[str]:
+    """Of a model whose weights are in the folder's data file already."""
     save(model, folder / interface.MODEL)
     keep_last_logits(model)
     save(model, folder / interface.LAST_LOGITS_MODEL)
-    config = genai_config(checkpoint.architecture, source)
+    config = genai_config(architecture, source)
     (folder / GENAI_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     return [interface.MODEL, interface.LAST_LOGITS_MODEL, interface.DATA]

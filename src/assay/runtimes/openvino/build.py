@@ -4,7 +4,6 @@ The plugins find attention, rotary and norms by matching sub-graphs, so the orde
 of the operators here matter. `kernels.py` shows which were found.
 """
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from assay.model.checkpoint import Checkpoint
 from assay.model.decoder import decoder
 from assay.runtimes.openvino import interface
 from assay.runtimes.openvino.constants import float_constant, quantized_constant
+from assay.runtimes.openvino.properties import weight_group_size
 from assay.weights import Floats, QuantizedWeight, to_fp16
 
 _END = np.iinfo(np.int64).max
@@ -26,12 +26,20 @@ _HIDDEN = np.finfo(np.float16).min  # added to a masked score; finite in every p
 
 def write_openvino(checkpoint: Checkpoint, folder: Path, *, precision: str) -> list[str]:
     """Return the names of the graph and weight files."""
-    builder = _StatefulOps(checkpoint, fp16=precision != "fp32")
+    return save_model(build_model(checkpoint, fp16=precision != "fp32"), folder, precision)
+
+
+def build_model(checkpoint: Checkpoint, fp16: bool, packs: bool = True) -> ov.Model:
+    """Without `packs`, each matrix has a MatMul of its own."""
+    builder = _StatefulOps(checkpoint, fp16, packs)
     logits = decoder(builder, checkpoint.architecture)
     logits.output(0).set_names({"logits"})
     name = checkpoint.architecture.model_type
-    model = ov.Model([ops.result(logits)], builder.assignments, builder.parameters, name)
-    for key, value in interface.runtime_options(precision, builder.group_size).items():
+    return ov.Model([ops.result(logits)], builder.assignments, builder.parameters, name)
+
+
+def save_model(model: ov.Model, folder: Path, precision: str) -> list[str]:
+    for key, value in interface.runtime_options(precision, weight_group_size(model)).items():
         model.set_rt_info(value, ["runtime_options", key])
     ov.save_model(model, folder / interface.MODEL, compress_to_fp16=False)
     return [interface.MODEL, interface.DATA]
@@ -50,12 +58,11 @@ def _dimensions(x: ov.Node, axes: int | Sequence[int]) -> ov.Node:
 
 
 class _StatefulOps:
-    def __init__(self, checkpoint: Checkpoint, fp16: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, fp16: bool, packs: bool) -> None:
         self._checkpoint = checkpoint
         self._model = checkpoint.architecture
-        self._fp16 = fp16
+        self._fp16, self._packs = fp16, packs
         self._constants: dict[tuple[str, ...], ov.Node] = {}
-        self.group_size = 0  # what divides the groups of every quantized matrix
         self.parameters: list[ov.Node] = []
         self.assignments: list[ov.Node] = []
         self._tokens = self._parameter("input_ids", [-1, -1], ov.Type.i64)
@@ -78,7 +85,7 @@ class _StatefulOps:
         return ops.multiply(self._vector(weight), normed)
 
     def linear(self, x: ov.Node, *projections: Linear) -> Sequence[ov.Node]:
-        if len(projections) == 2:
+        if len(projections) == 2 or (len(projections) > 2 and not self._packs):
             # Apart, the gate's matmul takes in its activation and a prompt is spared a split.
             return [self.linear(x, linear)[0] for linear in projections]
         stacked = self._checkpoint.stacked([linear.weight for linear in projections])
@@ -130,7 +137,6 @@ class _StatefulOps:
         if names in self._constants:
             return self._constants[names]
         if isinstance(weight, QuantizedWeight):
-            self.group_size = math.gcd(self.group_size, weight.group_size, weight.shape[1])
             constant = quantized_constant(weight)
         else:
             constant = float_constant(to_fp16(names[0], weight) if self._fp16 else weight)

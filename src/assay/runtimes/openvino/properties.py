@@ -29,7 +29,7 @@ def wanted_settings(
     model: ov.Model, variant: Mapping[str, Any], settings: SessionSettings
 ) -> dict[str, str]:
     """By our names. Whatever changes the numbers is set, so that no plugin default decides it."""
-    group_size = _weight_group_size(model)
+    group_size = weight_group_size(model)
     defaults = interface.runtime_options(variant["precision"], group_size)
     wanted = {
         "inference_precision": variant.get("activations", "fp32"),
@@ -51,7 +51,7 @@ def wanted_settings(
     return wanted
 
 
-def _weight_group_size(model: ov.Model) -> int:
+def weight_group_size(model: ov.Model) -> int:
     """What divides the groups of all its compressed weights; 0 if it has none."""
     constants = [node for node in model.get_ops() if node.get_type_name() == "Constant"]
     integers = [n for n in constants if n.get_element_type().get_type_name() in _COMPRESSED]

@@ -1,0 +1,98 @@
+"""The ways to quantize: what each applies to, and the keys that it takes."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from assay.config.base import AnyCase, Section
+
+GROUP_SIZES = (16, 32, 64, 128, 256)  # what ONNX Runtime's fast kernels take
+BITS = {"int8": 8, "int4": 4}
+
+Method = Annotated[Literal["rtn", "gptq", "gptqmodel", "nncf", "dynamic", "smoothquant"], AnyCase]
+Override = Annotated[Literal["fp16", "int8", "int4"], AnyCase]
+
+
+@dataclass(frozen=True)
+class Scope:
+    runtimes: tuple[str, ...]
+    keys: dict[str, tuple[str, ...]]  # for each precision
+
+
+_BOTH = ("onnxruntime", "openvino")
+_GRID = ("group_size", "symmetric")
+_OWN = (*_GRID, "clip_search", "overrides")
+SCOPES = {
+    **dict.fromkeys(
+        ("rtn", "gptq"), Scope(_BOTH, {"int8": _OWN, "int4": (*_OWN, "bits_per_weight")})
+    ),
+    "gptqmodel": Scope(_BOTH, {"int8": _GRID, "int4": _GRID}),
+    "nncf": Scope(
+        ("openvino",),
+        {"int8": ("symmetric",), "int4": (*_GRID, "ratio", "awq", "scale_estimation", "embedding")},
+    ),
+    "dynamic": Scope(("onnxruntime",), {"int8": ("per_channel", "reduce_range", "embedding")}),
+    "smoothquant": Scope(_BOTH, {"int8": ("alpha",)}),
+}
+KEYS = {key for scope in SCOPES.values() for keys in scope.keys.values() for key in keys}
+TRANSFORMS = ("nncf", "dynamic", "smoothquant")
+
+
+class Recipe(Section):
+    """How weights are quantized. Variants with the same recipe share the result."""
+
+    method: Method
+    bits: int
+    group_size: int | None = None
+    symmetric: bool = False
+    clip_search: bool = True
+    bits_per_weight: float | None = None
+    overrides: dict[str, Override] = Field(default_factory=dict)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        unused = {key for key in ("bits_per_weight", "overrides") if not getattr(self, key)}
+        unused |= {"clip_search"} if self.method == "gptqmodel" else set()
+        return self.model_dump(exclude=unused)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.method != "rtn" or self.bits_per_weight is not None
+
+    @property
+    def name(self) -> str:
+        parts = [self.method, f"int{self.bits}"]
+        parts += [f"g{self.group_size}"] if self.group_size else []
+        parts += ["sym"] if self.symmetric else []
+        parts += [] if self.clip_search else ["noclip"]
+        parts += [] if self.bits_per_weight is None else [f"b{self.bits_per_weight}"]
+        if self.overrides:
+            patterns = repr(sorted(self.overrides.items())).encode()
+            parts.append(hashlib.sha256(patterns).hexdigest()[:8])
+        return "-".join(parts)
+
+
+class Transform(Section):
+    """How a library rewrites a float graph. The result belongs to one variant."""
+
+    method: Method
+    bits: int
+    group_size: int | None = None
+    symmetric: bool = False
+    ratio: float = 1.0
+    awq: bool = False
+    scale_estimation: bool = False
+    per_channel: bool = False
+    reduce_range: bool = False
+    embedding: bool = False
+    alpha: float = 0.5
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(include={"method", *SCOPES[self.method].keys[f"int{self.bits}"]})
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.method == "smoothquant" or self.awq or self.scale_estimation or self.ratio < 1

@@ -1,0 +1,50 @@
+"""Write a variant whose float graph another library quantizes."""
+
+import shutil
+from pathlib import Path
+
+from assay.artifact import read_manifest, versions
+from assay.config import Variant
+from assay.model.checkpoint import Checkpoint
+from assay.model.groups import choose_group_size
+from assay.stages.tokens import read_tokens
+from assay.stages.variant import draft_variant
+
+_NOTES = """\
+The graph is llm-assay's, quantized by the library that `manifest.json` names under `versions`.
+Pad batches on the {side}."""
+
+
+def write_transformed_variant(
+    variant: Variant, source: Path, part: Path, calibration: Path | None, output: Path
+) -> None:
+    """`part` is the optimized graph for ONNX Runtime, and the converted tokenizer for OpenVINO."""
+    checkpoint, transform = Checkpoint(source), variant.transform
+    assert transform is not None
+    if transform.bits == 4:
+        size = choose_group_size(checkpoint.architecture, 4, transform.group_size)
+        transform = transform.model_copy(update={"group_size": size})
+    tokens = read_tokens(calibration) if calibration else None
+    is_onnx = variant.runtime == "onnxruntime"
+    notes = _NOTES.format(side="right" if is_onnx else "left")
+    with draft_variant(variant, source, source, (), notes, output) as draft:
+        settings = draft.manifest["settings"]
+        settings |= transform.settings
+        if calibration:
+            settings["calibration"] = read_manifest(calibration)["settings"]
+        if is_onnx:
+            from assay.runtimes.onnx import transform as onnx
+            from assay.runtimes.onnx.interface import MODEL
+
+            libraries: tuple[str, ...] = onnx.LIBRARIES
+            files = onnx.write_transformed(
+                part / MODEL, checkpoint, transform, tokens, draft.folder
+            )
+        else:
+            from assay.runtimes.openvino import transform as openvino
+
+            for name in read_manifest(part)["files"]:
+                shutil.copyfile(part / name, draft.folder / name)
+            libraries = openvino.LIBRARIES
+            files = openvino.write_transformed(checkpoint, transform, tokens, draft.folder)
+        draft.model_files, draft.manifest["versions"] = files, versions(libraries)

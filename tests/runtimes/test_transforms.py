@@ -1,0 +1,72 @@
+"""The methods that another library carries out."""
+
+from collections import Counter
+
+import onnx
+import onnxruntime as ort
+import pytest
+
+from assay.artifact import read_manifest
+
+from builds import BUILT
+
+
+def measured(builds, runtime, precision, **keys):
+    folder = builds.variant(runtime, precision, **keys)
+    parity = builds.parity(folder)
+    size = {"size": read_manifest(folder)["size_bytes"]}
+    return Counter(parity["figures"] | parity["kernels"] | size)
+
+
+def compiled_operators(folder, tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "compiled.onnx")
+    ort.InferenceSession(folder / "model_last_logits.onnx", options)
+    graph = onnx.load(tmp_path / "compiled.onnx", load_external_data=False).graph
+    return Counter(node.op_type for node in graph.node)
+
+
+def test_each_of_nncfs_keys_has_its_effect(builds):
+    def int4(**keys):
+        return measured(builds, "openvino", "int4", method="nncf", **keys)
+
+    int8, plain = measured(builds, "openvino", "int8", method="nncf"), int4()
+    assert (int8["FullyConnected[u8]"], plain["FullyConnected[u4]"]) == (15, 14)
+    assert int8["kl_mean"] < 0.02 < plain["kl_mean"] < 0.3
+    assert int4(embedding=True)["FullyConnected[u4]"] == 15
+    assert 0 < int4(ratio=0.5, symmetric=True)["FullyConnected[i4]"] < 14
+    assert int4(group_size=64)["size"] < plain["size"]
+    for key in ("awq", "scale_estimation"):
+        assert plain["kl_mean"] != int4(**{key: True})["kl_mean"] < 0.3
+
+
+def test_each_key_of_dynamic_int8_has_its_effect(builds):
+    def dynamic(**keys):
+        return measured(builds, "onnxruntime", "int8", method="dynamic", **keys)
+
+    plain = dynamic()
+    assert dynamic(per_channel=True)["kl_mean"] < plain["kl_mean"] < 0.02
+    assert dynamic(reduce_range=True)["kl_mean"] > 1.5 * plain["kl_mean"]
+    table = 272 * 128
+    assert dynamic(embedding=True)["size"] == pytest.approx(plain["size"] - 3 * table, abs=2000)
+
+
+@pytest.mark.parametrize("runtime", BUILT)
+@pytest.mark.parametrize("name", ["tied", "biased"])
+def test_smoothquant_follows_alpha(builds_of, name, runtime):
+    balanced, lopsided = (
+        measured(builds_of(name), runtime, "int8", method="smoothquant", alpha=alpha)
+        for alpha in (0.5, 1)
+    )
+    assert balanced["kl_mean"] < min(0.02, lopsided["kl_mean"])
+    assert balanced["path_kl"] < 1e-3
+    assert balanced["FullyConnected[i8]"] == (15 if runtime == "openvino" else 0)
+
+
+@pytest.mark.parametrize("method", ["dynamic", "smoothquant"])
+@pytest.mark.parametrize("name", ["tied", "biased"])
+def test_onnx_runtime_is_left_no_float_matmul(builds_of, name, method, tmp_path):
+    folder = builds_of(name).variant("onnxruntime", "int8", method=method)
+    operators = compiled_operators(folder, tmp_path)
+    assert operators["GroupQueryAttention"] == 2
+    assert not {"MatMul", "FusedMatMul", "Gemm"} & operators.keys(), operators
