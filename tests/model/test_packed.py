@@ -13,6 +13,7 @@ from assay.config import Recipe
 from assay.errors import AssayError
 from assay.model.checkpoint import Checkpoint
 from assay.stages.gptq_checkpoint import write_gptq_checkpoint
+from assay.workflow.specs import SAMPLER
 
 from builds import BUILT, Builds, exact_logits, load
 from tiny import oracle, shared
@@ -228,3 +229,9 @@ def test_our_weights_come_back_from_a_gptq_checkpoint(builds_of, model, recipe, 
     for name in own.architecture.shapes:
         tolerance = 0 if name in saved.packed else 2**-11
         np.testing.assert_allclose(saved.floats(name), own.floats(name), rtol=tolerance, atol=1e-7)
+
+
+def test_a_packed_source_is_not_saved_quantized_twice(imported, tmp_path):
+    builds = imported(V2)
+    with pytest.raises(AssayError, match="is a GPTQ or AWQ checkpoint already"):
+        write_gptq_checkpoint(builds.source, builds.weights(SAMPLER), tmp_path / "saved")

@@ -62,6 +62,9 @@ def test_chats_in_each_usual_form(tmp_path):
     shared_gpt = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
     for row in (CHAT, {"messages": CHAT}, {"conversations": shared_gpt}):
         assert read(tmp_path, "a.jsonl", as_lines([row])) == [CHAT]
+    assert read(tmp_path, "a.json", as_lines([CHAT, CHAT])) == [CHAT, CHAT]
+    cell = json.dumps(CHAT).replace('"', '""')
+    assert read(tmp_path, "a.csv", f'Messages\n"{cell}"') == [CHAT]
 
 
 def test_a_long_cell_and_half_a_surrogate_pair(tmp_path):

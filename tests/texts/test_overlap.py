@@ -31,3 +31,8 @@ def test_a_system_prompt_is_no_shared_text():
 
 def test_a_text_that_repeats_itself_is_found_too():
     assert shared_passage(rows(text(0, 50) * 5, 32), rows(text(0, 50) * 9, 32))
+
+
+def test_a_duplicate_row_hides_nothing():
+    twice = text(0, 90) + text(1, 200) + text(0, 90)
+    assert shared_passage(rows(text(0, 90) + text(2, 200), 32), rows(twice, 32))

@@ -61,3 +61,16 @@ def test_what_a_checkpoint_cannot_give_is_refused_before_any_job(builds, variant
     )
     with pytest.raises(AssayError, match=message):
         check_local(config, "c.yaml")
+
+
+def test_limits_allow_for_the_coarsest_weights():
+    variants = {
+        "float": {"runtime": "pytorch", "precision": "fp32"},
+        "mixed": {"runtime": "openvino", "precision": "int8", "overrides": {"mlp.*": "int4"}},
+    }
+    config = Config(
+        models={"f": "a/b", "m": {"source": "a/c", "reference": "f"}}, variants=variants
+    )
+    own, carried = (config.limits_of(config.variants["float"], model=model) for model in "fm")
+    assert (own.kl_mean, carried.kl_mean, carried.path_kl) == (1e-8, 1, 1e-8)
+    assert config.limits_of(config.variants["mixed"]).kl_mean == 1

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from assay.config.base import Count, KeyProblem, Name, Section, Several, Whole, each_once, suggest
 from assay.config.limits import DEFAULT_LIMITS, Limits
+from assay.config.methods import BITS
 from assay.config.settings import Settings
 from assay.config.text import user_path
 from assay.config.variant import Device, Precision, Variant
@@ -172,9 +173,17 @@ class Config(Section):
         threads = variant.settings.threads or self.benchmark.threads
         return variant.settings.model_copy(update={"threads": threads}).combinations()
 
-    def limits_of(self, variant: Variant, settings: Settings | None = None) -> Limits:
+    def limits_of(
+        self, variant: Variant, settings: Settings | None = None, model: str | None = None
+    ) -> Limits:
         """The defaults for the coarsest precision in use, under the config's, under its own."""
         in_use = [variant.precision, *(settings.precisions if settings else ())]
-        coarsest: Any = max(in_use, key=list(DEFAULT_LIMITS).index)
-        shared = DEFAULT_LIMITS[coarsest].overridden_by(self.parity.limits.get(coarsest))
+        in_use += (variant.overrides or {}).values()
+        shared = self._shared_limits(max(in_use, key=list(DEFAULT_LIMITS).index))
+        if model and self.models[model].reference and variant.precision not in BITS:
+            # It carries the quantizer's loss, though its own paths must agree as closely as ever.
+            shared = self._shared_limits("int4").overridden_by(Limits(path_kl=shared.path_kl))
         return shared.overridden_by(variant.limits)
+
+    def _shared_limits(self, precision: Any) -> Limits:
+        return DEFAULT_LIMITS[precision].overridden_by(self.parity.limits.get(precision))

@@ -56,7 +56,7 @@ def explained(name: str, revision: str | None, kind: str = "model") -> Iterator[
         raise AssayError(
             f"{name} has no revision {revision!r}. Name a branch, tag or commit."
         ) from None
-    except hub_errors.RepositoryNotFoundError:
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
         raise AssayError(
             f"{name} is neither a folder nor a {kind} on the hub. Check the spelling; "
             f"for a private {kind}, run `hf auth login` or set HF_TOKEN."

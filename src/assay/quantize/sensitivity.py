@@ -33,7 +33,8 @@ def measure_losses(
     checkpoint: Checkpoint, scheme: Scheme, tokens: NDArray[np.int64]
 ) -> dict[Linear, float]:
     """In nats per token. The layers' inputs wait on disk between the two passes."""
-    rows = torch.from_numpy(tokens[:: -(-tokens.size // _MOST_TOKENS)].copy())
+    most_rows = max(1, _MOST_TOKENS // tokens.shape[1])
+    rows = torch.from_numpy(tokens[:: -(-len(tokens) // most_rows), :_MOST_TOKENS].copy())
     architecture, model = checkpoint.architecture, StreamedModel(checkpoint)
     totals: dict[Linear, float] = defaultdict(float)
 

@@ -68,7 +68,7 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
     }
     if isinstance(parity := load(subject.parity, failures), str):
         return row | {"status": "error", "reason": parity}
-    over = breaches(parity["figures"], config.limits_of(variant, subject.settings))
+    over = breaches(parity["figures"], config.limits_of(variant, subject.settings, subject.model))
     return {
         **row,
         **_measured(parity, subject),

@@ -13,7 +13,7 @@ from assay.model.checkpoint import Checkpoint, CheckpointWriter, Stored
 from assay.model.files import copy_companions
 from assay.model.groups import dividing_group_size
 from assay.model.packed import as_gptq
-from assay.model.packing import IN_CONFIG, SETTINGS
+from assay.model.packing import IN_CONFIG, SETTINGS, read_packing
 from assay.weights import to_fp16
 
 
@@ -21,7 +21,7 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
     """The format has no quantized embedding or head, so theirs are written out in fp16."""
     artifact.verify(weights)
     checkpoint, recipe = Checkpoint(weights), artifact.read_manifest(weights)["settings"]
-    if recipe["method"] == "imported":
+    if read_packing(source):
         raise AssayError("this model is a GPTQ or AWQ checkpoint already. Use its own files.")
     architecture, symmetric = checkpoint.architecture, recipe["symmetric"]
     group_size = dividing_group_size(architecture, recipe["group_size"])

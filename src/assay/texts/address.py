@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from assay.errors import AssayError
 
@@ -22,4 +23,4 @@ def parse_address(text: str) -> Address | None:
         return None
     if not (match := _ADDRESS.fullmatch(text)):
         raise AssayError(f"this is no address of a hub data set. Write {_FORM}, or name a file.")
-    return Address(match[1], match[2], match[3].rstrip("/"))
+    return Address(match[1], match[2] and unquote(match[2]), match[3].rstrip("/"))

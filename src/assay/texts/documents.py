@@ -7,12 +7,13 @@ from typing import Any
 from assay.config.base import suggest
 from assay.config.text import read_text
 from assay.errors import AssayError
-from assay.texts.tables import READERS, suffix_of
+from assay.texts.tables import READERS, parse_json, suffix_of
 
 Messages = list[dict[str, Any]]
 Document = str | Messages
 
-_USUAL_COLUMNS = ("text", "messages", "conversations")
+_CHAT_COLUMNS = ("messages", "conversations")
+_USUAL_COLUMNS = ("text", *_CHAT_COLUMNS)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -33,6 +34,8 @@ def read_documents(path: Path, column: str | None) -> Iterator[Document]:
                 # The first row decides, so that no file gives a mix of columns.
                 column = column or _usual_column(row)
                 row = _cell(row, column)
+                if column.lower() in _CHAT_COLUMNS and isinstance(row, str) and row.strip():
+                    row = parse_json(row, "the chat")
             document = _document(row)
         except AssayError as error:
             raise AssayError(f"{path}: {where}: {error}") from None

@@ -16,7 +16,8 @@ def shared_passage(measured: Rows, other: Rows) -> _Window | None:
     if 2 * len(shared) > len(windows):
         return shared[0]
     counts = Counter(windows)
-    repeated = [counts[window] > 1 or known[window] > 1 for window in windows]
+    # Twice in the other text, which is the longer, is more likely a duplicate row.
+    repeated = [counts[window] > 1 or known[window] > 2 for window in windows]
     for at, window in enumerate(windows):
         # A window that only overlaps a repeated one may be that and a common word or two.
         if window in known and not any(repeated[max(0, at - PASSAGE + 1) : at + PASSAGE]):

@@ -20,21 +20,22 @@ def _json_lines(path: Path) -> Iterator[Row]:
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
             if line.strip():
-                yield f"line {number}", _parsed(line, f"{path}: line {number}")
+                yield f"line {number}", parse_json(line, f"{path}: line {number}")
 
 
 def _json(path: Path) -> Iterator[Row]:
     """A list, or JSONL under this suffix, as the hub's data sets often are."""
     with open_text(path) as file:
         first = next(filter(str.strip, file), "")
-        if not first.lstrip().startswith("["):
-            yield from _json_lines(path)
-            return
-        items = _parsed(first + file.read(), str(path))
+        rest = file.read() if first.lstrip().startswith("[") else None
+    if rest is None or (first.rstrip().endswith("]") and rest.lstrip().startswith("[")):
+        yield from _json_lines(path)
+        return
+    items = parse_json(first + rest, str(path))
     yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
 
 
-def _parsed(text: str, where: str) -> Any:
+def parse_json(text: str, where: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -143,7 +143,8 @@ class Specs:
         settings = self.config.model_dump(exclude=None if with_grid else {"benchmark": _GRID_KEYS})
         # Not sorted, because the rows follow the config's order.
         limits = [
-            self.config.limits_of(variant, chosen).model_dump_json()
+            self.config.limits_of(variant, chosen, model).model_dump_json()
+            for model in self.config.models
             for variant in self.config.variants.values()
             for chosen in self.config.settings_of(variant)
         ]
