@@ -108,7 +108,7 @@ class QuantizedWeight:
     def stack(cls, parts: Sequence[Self]) -> Self:
         """One matrix with the outputs of all `parts`, which must be quantized alike."""
         if len({part.kind for part in parts}) > 1:
-            raise ValueError("only weights with the same bits, groups and order can be stacked")
+            raise ValueError("stacking needs one order, and the same bits, groups and symmetry")
         zero_points = [part.zero_points for part in parts if part.zero_points is not None]
         return cls(
             np.concatenate([part.packed for part in parts]),
