@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from comparison import heats
-from comparison.entries import ENTRIES, HEATS, PEER_ARTIFACTS
+from comparison.entries import ENTRIES, HEATS, PEER_ARTIFACTS, heat_of
 from comparison.process import Worker, build_peer
 from comparison.results import DECODE, Estimate, Results
 
@@ -33,8 +33,9 @@ def test_a_lead_is_over_the_fastest_peer_and_within_rounds():
 
 
 def test_every_entry_is_timed_and_scored():
-    assert {entry.name for entry in HEATS["short"].entries} == set(ENTRIES)
     for entry in ENTRIES.values():
+        heat = HEATS[heat_of(entry.name, "short")]
+        assert {entry.name, "onnx"} <= {other.name for other in heat.entries}
         scored = ENTRIES[entry.scored_as or entry.name]
         assert (scored.artifact, scored.scored_as) == (entry.artifact, None)
     assert {entry.artifact for entry in ENTRIES.values()} > set(PEER_ARTIFACTS)
