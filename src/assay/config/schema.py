@@ -2,11 +2,21 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from assay.config.base import Count, KeyProblem, Name, Section, Several, Whole, each_once, suggest
+from assay.config.base import (
+    AnyCase,
+    Count,
+    KeyProblem,
+    Name,
+    Section,
+    Several,
+    Whole,
+    each_once,
+    suggest,
+)
 from assay.config.limits import DEFAULT_LIMITS, Limits
 from assay.config.methods import BITS
 from assay.config.settings import Settings
@@ -21,17 +31,21 @@ _HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w
 class Model(Section):
     source: str
     """A hub id or a folder."""
+    hub: Annotated[Literal["huggingface", "modelscope"], AnyCase] = "huggingface"
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     cache: str | None = None
     """The folder to download into, in place of the hub's usual cache."""
     reference: str | None = None
     """For a GPTQ or AWQ checkpoint: the entry of `models` that it is measured against."""
+    trust_remote_code: bool = False
+    """Let a model of a type that transformers lacks run its own Python files."""
 
     @property
     def files(self) -> dict[str, Any]:
         """The keys that decide which files are fetched, and where to."""
-        return self.model_dump(exclude={"reference"} if self.cache else {"reference", "cache"})
+        stated = self.model_dump(exclude={"reference"}, exclude_defaults=True)
+        return stated | {"revision": self.revision}
 
     @property
     def folder(self) -> Path:

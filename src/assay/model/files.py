@@ -13,6 +13,7 @@ INDEX = "model.safetensors.index.json"
 ENTRIES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 QWEN_RANKS = "qwen.tiktoken"
 SOURCE_CARD = "README.source.md"
+CODE = "*.py"  # fetched for `trust_remote_code` only
 
 # The small files that travel with the weights.
 COMPANIONS = (
