@@ -1,9 +1,16 @@
+import mmap
 import shutil
 
 import numpy as np
 import openvino as ov
 import pytest
 from openvino import opset13 as ops
+
+from assay.config import Variant
+from assay.model.checkpoint import Checkpoint
+from assay.runtimes.openvino import spool
+from assay.runtimes.openvino.build import write_openvino
+from assay.runtimes.openvino.interface import DATA
 
 from builds import load
 from tiny import MODELS
@@ -58,3 +65,15 @@ def test_fp16_activations_are_used_or_refused(builds):
     else:
         with pytest.raises(AssayError, match="cannot compute in fp16"):
             load(folder)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int4"])
+def test_constants_that_wait_on_disk_give_the_same_files(builds, tmp_path, monkeypatch, precision):
+    variant = Variant(runtime="openvino", precision=precision)
+    in_memory = builds.variant("openvino", precision)
+    monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(spool, "_SEGMENT_BYTES", mmap.ALLOCATIONGRANULARITY * 8)
+    checkpoint = Checkpoint(builds.weights(variant.recipe))
+    names = write_openvino(checkpoint, tmp_path, precision=precision)
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(names)
+    assert (tmp_path / DATA).read_bytes() == (in_memory / DATA).read_bytes()

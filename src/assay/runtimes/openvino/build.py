@@ -19,17 +19,20 @@ from assay.runtimes.openvino.attention import StatefulAttention
 from assay.runtimes.openvino.constants import Matrix
 from assay.runtimes.openvino.nodes import floats, ints
 from assay.runtimes.openvino.properties import weight_group_size
+from assay.runtimes.openvino.spool import Spool
 from assay.weights import Floats, QuantizedWeight, to_fp16
 
 
 def write_openvino(checkpoint: Checkpoint, folder: Path, *, precision: str) -> list[str]:
     """Return the names of the graph and weight files."""
-    return save_model(build_model(checkpoint, fp16=precision != "fp32"), folder, precision)
+    with Spool(folder) as spool:
+        model = build_model(checkpoint, spool, fp16=precision != "fp32")
+        return save_model(model, folder, precision)
 
 
-def build_model(checkpoint: Checkpoint, fp16: bool, packs: bool = True) -> ov.Model:
+def build_model(checkpoint: Checkpoint, spool: Spool, fp16: bool, packs: bool = True) -> ov.Model:
     """Without `packs`, each matrix has a MatMul of its own."""
-    builder = _StatefulOps(checkpoint, fp16, packs)
+    builder = _StatefulOps(checkpoint, spool, fp16, packs)
     logits = decoder(builder, checkpoint.architecture)
     logits.output(0).set_names({"logits"})
     name = checkpoint.architecture.model_type
@@ -44,8 +47,8 @@ def save_model(model: ov.Model, folder: Path, precision: str) -> list[str]:
 
 
 class _StatefulOps:
-    def __init__(self, checkpoint: Checkpoint, fp16: bool, packs: bool) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, spool: Spool, fp16: bool, packs: bool) -> None:
+        self._checkpoint, self._spool = checkpoint, spool
         self._model = checkpoint.architecture
         self._fp16, self._packs = fp16, packs
         self._tables: dict[Linear, list[Matrix]] = {}
@@ -131,8 +134,8 @@ class _StatefulOps:
 
     def _matrix(self, name: str, weight: Floats | QuantizedWeight) -> Matrix:
         if self._fp16 and not isinstance(weight, QuantizedWeight):
-            return Matrix(to_fp16(name, weight))
-        return Matrix(weight)
+            return Matrix(to_fp16(name, weight), self._spool)
+        return Matrix(weight, self._spool)
 
     def _vector(self, *names: str) -> ov.Node:
         return floats(np.concatenate([self._checkpoint.floats(name) for name in names])[None, None])

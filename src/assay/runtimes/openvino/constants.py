@@ -8,19 +8,21 @@ from numpy.typing import NDArray
 from openvino import opset13 as ops
 from openvino._offline_transformations import compress_model_transformation
 
+from assay.runtimes.openvino.spool import Spool
 from assay.weights import Bytes, QuantizedWeight, pack
 
 
 class Matrix:
     """What concerns its inputs stays outside the constant, which then stays compressed."""
 
-    def __init__(self, weight: NDArray[Any] | QuantizedWeight) -> None:
+    def __init__(self, weight: NDArray[Any] | QuantizedWeight, spool: Spool) -> None:
         self.outputs = weight.shape[0]
         if isinstance(weight, QuantizedWeight):
-            self._constant = quantized_constant(weight)
+            self._constant = _quantized_constant(weight, spool)
             self._factors, self._permutation = weight.factors, weight.permutation
         else:
-            self._constant, self._factors, self._permutation = float_constant(weight), None, None
+            self._constant = _float_constant(spool.keep(weight))
+            self._factors = self._permutation = None
 
     def rows(self, indices: ov.Node) -> ov.Node:
         return self._times_factors(ops.gather(self._constant, indices, np.int64(0)))
@@ -35,9 +37,9 @@ class Matrix:
         return x if self._factors is None else ops.multiply(x, self._factors[None, None])
 
 
-def float_constant(array: NDArray[Any]) -> ov.Node:
+def _float_constant(array: NDArray[Any]) -> ov.Node:
     """An fp32 value, which stays fp16 in memory if `array` is."""
-    constant = ops.constant(np.ascontiguousarray(array), shared_memory=True)
+    constant = ops.constant(array, shared_memory=True)
     if array.dtype == np.float32:
         return constant
     # A plain Convert is folded on loading. Only OpenVINO's own pass can mark one as a
@@ -50,22 +52,22 @@ def float_constant(array: NDArray[Any]) -> ov.Node:
     return widened
 
 
-def quantized_constant(weight: QuantizedWeight) -> ov.Node:
+def _quantized_constant(weight: QuantizedWeight, spool: Spool) -> ov.Node:
     """An fp32 `[outputs, inputs]` value that MatMul and Gather decompress as they read it."""
     weight = weight.with_dividing_groups()
     groups = weight.scales.shape
-    integers = _integers(weight.packed, [*groups, weight.group_size], weight.bits)
+    integers = _integers(spool.keep(weight.packed), [*groups, weight.group_size], weight.bits)
     if weight.zero_points is None:
         middle = np.array([2 ** (weight.bits - 1)], np.uint8)
-        zero_points = _integers(pack(middle, weight.bits), [1, 1, 1], weight.bits)
+        zero_points = _integers(spool.keep(pack(middle, weight.bits)), [1, 1, 1], weight.bits)
     else:
         flat = pack(weight.zero_points.ravel(), weight.bits)
-        zero_points = _integers(flat, [*groups, 1], weight.bits)
-    scaled = ops.multiply(ops.subtract(integers, zero_points), weight.scales[..., None])
+        zero_points = _integers(spool.keep(flat), [*groups, 1], weight.bits)
+    scales = ops.constant(spool.keep(weight.scales[..., None]), shared_memory=True)
+    scaled = ops.multiply(ops.subtract(integers, zero_points), scales)
     return ops.convert(ops.reshape(scaled, weight.shape, special_zero=False), ov.Type.f32)
 
 
 def _integers(packed: Bytes, shape: list[int], bits: int) -> ov.Node:
-    tensor = ov.Tensor(ov.Type.u4 if bits == 4 else ov.Type.u8, shape)
-    tensor.data.reshape(-1)[:] = packed.ravel()
+    tensor = ov.Tensor(packed, ov.Shape(shape), ov.Type.u4 if bits == 4 else ov.Type.u8)
     return ops.convert(ov.op.Constant(tensor, shared_memory=True), ov.Type.f16)

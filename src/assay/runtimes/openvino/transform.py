@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from assay.config import Transform
 from assay.model.checkpoint import Checkpoint
 from assay.runtimes.openvino.build import build_model, save_model
+from assay.runtimes.openvino.spool import Spool
 from assay.runtimes.smoothquant import smooth_and_quantize
 
 LIBRARIES = ("openvino", "nncf")
@@ -20,14 +21,16 @@ def write_transformed(
 ) -> list[str]:
     """Return the names of the graph and weight files."""
     samples = [] if tokens is None else [_inputs(row[None]) for row in tokens]
-    if transform.method == "smoothquant":
-        model = build_model(checkpoint, fp16=False, packs=False)
-        model = smooth_and_quantize(model, samples, transform.alpha, ["ScaledDotProductAttention"])
-    else:
-        # From fp16 weights NNCF makes fp16 scales, as it does for optimum-intel.
-        model = build_model(checkpoint, fp16=True, packs=False)
-        model = _compress(model, transform, samples)
-    return save_model(model, folder, f"int{transform.bits}")
+    with Spool(folder) as spool:
+        if transform.method == "smoothquant":
+            model = build_model(checkpoint, spool, fp16=False, packs=False)
+            ignored = ["ScaledDotProductAttention"]
+            model = smooth_and_quantize(model, samples, transform.alpha, ignored)
+        else:
+            # From fp16 weights NNCF makes fp16 scales, as it does for optimum-intel.
+            model = build_model(checkpoint, spool, fp16=True, packs=False)
+            model = _compress(model, transform, samples)
+        return save_model(model, folder, f"int{transform.bits}")
 
 
 def _compress(model: Any, transform: Transform, samples: list[dict[str, Any]]) -> Any:
