@@ -16,7 +16,9 @@ from assay.session import SessionSettings
 from assay.stages.onnx_variant import write_onnx_variant
 from assay.stages.saved_texts import save_texts
 
-_MOST_ROWS, _CACHE_BYTES = 32, 400_000_000  # limits on a batch of samples
+# Limits on a batch of samples. A step reads all the weights, so a large model needs rows to share
+# them: its cache may take a quarter of their size.
+_MOST_ROWS, _CACHE_BYTES, _CACHE_SHARE = 32, 400_000_000, 4
 
 
 def sample_texts(
@@ -35,7 +37,8 @@ def sample_texts(
     check_vocabulary(prompts, architecture)
     ends = special_tokens(source, "eos")
     row_bytes = 2 * len(architecture.layers) * architecture.kv_heads * architecture.head_dim * 4
-    batch = min(max(_CACHE_BYTES // (row_bytes * length), 1), _MOST_ROWS)
+    room = max(_CACHE_BYTES, architecture.parameters // _CACHE_SHARE)
+    batch = min(max(room // (row_bytes * length), 1), _MOST_ROWS)
     rows: list[list[int]] = []
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".") as scratch:
