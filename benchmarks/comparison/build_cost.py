@@ -1,17 +1,12 @@
 """From a checkpoint on disk to an int4 folder: our whole command beside the GenAI builder's."""
 
 import json
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from assay.artifact import write_record
-from comparison.process import worker_environment
+from comparison.cost import cost_of
 
 COST = "build-cost/{model}.json"
 
@@ -40,17 +35,7 @@ def measure(source: Path, output: Path, log: Path) -> None:
 
 
 def _cost(command: list[str], folder: str, log: Path) -> dict[str, float]:
-    """Memory is the peak of the resident memory of all its processes together."""
-    start, peak = time.perf_counter(), 0
-    with log.open("a") as file:
-        process = psutil.Popen(
-            command, cwd=folder, env=worker_environment(), stdout=file, stderr=file
-        )
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
-        time.sleep(0.05)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return {"seconds": time.perf_counter() - start, "memory_mb": peak / 1e6}
+    cost = cost_of(command, Path(folder), log)
+    if cost.ran_out:
+        raise MemoryError(f"{command} ran out of memory")
+    return {"seconds": cost.seconds, "memory_mb": cost.resident_mb}
