@@ -10,6 +10,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "0123456789" * 4
+TOKEN = "hf_" + "Secret" * 6  # opens a/gated
+CODE = {"modeling.py": b"code", "LICENSE.py": b"terms", "examples/demo.py": b"demo"}
+UNWANTED = {"pytorch_model.bin": b"pickle", "consolidated.safetensors": b"unlisted"}
 REFUSALS = {
     "/gated": (401, "GatedRepo"),
     "/unknown": (404, "RepoNotFound"),
@@ -25,15 +28,29 @@ except AssayError as error:
 """
 
 
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def holding(secret, folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return [path for path in files if secret.encode() in path.read_bytes()]
+
+
 @contextmanager
-def serving(files, tmp_path):
-    """Yields a function that runs a script against it, and returns its errors and downloads."""
+def serving(files, tmp_path, cut=()):
+    """Yields a function that runs a script against it, and returns its output and downloads.
+
+    The transfer of a file in `cut` ends halfway.
+    """
     fetched = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             path = self.path.split("?")[0]
             status, code = next((v for k, v in REFUSALS.items() if k in path), (200, None))
+            if code == "GatedRepo" and self.headers["Authorization"] == f"Bearer {TOKEN}":
+                status, code = 200, None
             if "/tree/" in path:
                 listing = [
                     {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
@@ -57,14 +74,15 @@ def serving(files, tmp_path):
             return body
 
         def do_GET(self):
-            fetched.append(self.path.rsplit("/", 1)[1])
-            self.wfile.write(self.do_HEAD())
+            fetched.append(name := self.path.rsplit("/", 1)[1])
+            body = self.do_HEAD()
+            self.wfile.write(body[: len(body) // 2] if name in cut else body)
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "cache"),
@@ -72,12 +90,12 @@ def serving(files, tmp_path):
             "NO_PROXY": "127.0.0.1",
         }
 
-        def run(script, *arguments):
+        def run(script, *arguments, **variables):
             command = [sys.executable, "-c", _REFUSING, script, *map(str, arguments)]
             done = subprocess.run(
-                command, cwd=tmp_path, env=environment, capture_output=True, text=True
+                command, cwd=tmp_path, env=environment | variables, capture_output=True, text=True
             )
-            return done.stderr, fetched
+            return done.stdout + done.stderr, fetched
 
         yield run
         server.shutdown()

@@ -1,12 +1,33 @@
 """Errors that a user can act on, and their one-line form."""
 
 import re
+from typing import Self
 
-_SECRETS = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+")
+_SECRETS = re.compile(
+    r"\bhf_[A-Za-z0-9]{20,}|\bms-[0-9a-f]{8}-[0-9a-f-]{27}"
+    r"|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+|(?<=m_session_id=)[^\s;]+"
+)
 
 
 class AssayError(Exception):
     """Bad input. The message says where, what is wrong and what to do; no traceback is shown."""
+
+
+class DownloadError(AssayError):
+    """The hub did not deliver. Unlike a wrong name, that may pass."""
+
+    @classmethod
+    def offline(cls, name: str) -> Self:
+        return cls(
+            f"{name} is not whole in the cache, and HF_HUB_OFFLINE is set. Run once without."
+        )
+
+    @classmethod
+    def cut_short(cls, name: str, reason: str) -> Self:
+        return cls(
+            f"the download of {name} was cut short ({reason}). "
+            "Run again; the files that are whole are kept."
+        )
 
 
 def redact(text: str) -> str:

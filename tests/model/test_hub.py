@@ -11,7 +11,7 @@ import torch
 from assay.artifact import read_manifest
 from assay.model.checkpoint import Checkpoint
 
-from hub import COMMIT, serving
+from hub import CODE, COMMIT, TOKEN, UNWANTED, files_of, holding, serving
 from tiny import shared
 
 SCRIPT = """
@@ -22,15 +22,13 @@ download(Model(source=sys.argv[1], revision=sys.argv[2]), pathlib.Path("source")
 """
 
 
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 @pytest.fixture
 def hub(builds_of, tmp_path):
     files = files_of(builds_of("biased").root / "model")
-    with serving(files | {"pytorch_model.bin": b"pickle", "modeling.py": b"code"}, tmp_path) as run:
-        yield lambda source, revision="main": run(SCRIPT, source, revision)
+    with serving(files | CODE | UNWANTED, tmp_path) as run:
+        yield lambda source, revision="main", **variables: run(
+            SCRIPT, source, revision, **variables
+        )
 
 
 def test_a_download_is_pinned_linked_and_free_of_code(hub, tmp_path):
@@ -40,7 +38,53 @@ def test_a_download_is_pinned_linked_and_free_of_code(hub, tmp_path):
     shards = list((tmp_path / "source").glob("*.safetensors"))
     assert len(shards) > 1
     assert all(shard.resolve().is_relative_to(tmp_path / "cache") for shard in shards)
-    assert not {"pytorch_model.bin", "modeling.py"} & set(fetched)
+    assert not {*UNWANTED, "modeling.py", "LICENSE.py", "demo.py"} & set(fetched)
+
+
+def test_trusted_code_comes_with_the_config_and_from_the_top_level_only(tmp_path):
+    script = """
+from assay.config import Model
+from assay.model.hub import fetch_config
+fetch_config(Model(source="a/tiny", trust_remote_code=True))
+"""
+    with serving({"config.json": b"{}"} | CODE | UNWANTED, tmp_path) as run:
+        fetched = {name for name in run(script)[1] if "." in name}
+    assert fetched == {"config.json", "modeling.py", "LICENSE.py"}
+
+
+def test_a_token_opens_a_gated_model_and_is_written_nowhere(hub, tmp_path):
+    wrong = TOKEN.replace("Secret", "Wrong")
+    refusal = hub("a/gated", HF_TOKEN=wrong)[0]
+    assert "refused: a/gated is gated" in refusal
+    assert wrong not in refusal
+    assert TOKEN not in hub("a/gated", HF_TOKEN=TOKEN, HF_HUB_VERBOSITY="debug")[0]
+    assert read_manifest(tmp_path / "source")["revision"] == COMMIT
+    assert not holding(TOKEN, tmp_path) + holding(wrong, tmp_path)
+
+
+def test_a_transfer_that_is_cut_short_is_refused_and_made_up_for(builds, tmp_path):
+    hurried = f"import time; time.sleep = lambda _: None{SCRIPT}"  # 1 s before each of 5 retries
+    cut = ["model.safetensors"]
+    with serving(files_of(builds.root / "model"), tmp_path, cut) as run:
+        assert "refused: the download of a/tiny was cut short" in run(hurried, "a/tiny", "main")[0]
+        assert not (tmp_path / "source").exists()
+        cut.clear()
+        assert run(SCRIPT, "a/tiny", "main")[1].count("tokenizer.json") == 1
+    assert read_manifest(tmp_path / "source")["revision"] == COMMIT
+
+
+def test_a_file_that_is_truncated_on_the_hub_is_named(builds, tmp_path):
+    files = files_of(builds.root / "model")
+    files["model.safetensors"] = files["model.safetensors"][:-100]
+    with serving(files, tmp_path) as run:
+        output = run(SCRIPT, "a/tiny", "main")[0]
+    assert "refused: a/tiny has a truncated or damaged model.safetensors" in output
+    assert not (tmp_path / "source").exists()
+
+
+def test_a_repository_without_a_config_is_no_model(tmp_path):
+    with serving({"tiny.gguf": b"weights"}, tmp_path) as run:
+        assert "refused: a/tiny has no config.json" in run(SCRIPT, "a/tiny", "main")[0]
 
 
 @pytest.mark.parametrize(
