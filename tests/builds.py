@@ -136,7 +136,8 @@ class Builds:
             calibration = self.texts("calibration") if variant.is_calibrated else None
             arguments = variant, self.source, extra, calibration
             return self._once(name, write_transformed_variant, *arguments)
-        return self._once(name, stage, variant, self.source, weights, extra)
+        parts = [extra] if runtime == "onnxruntime" else [extra, self.exported()]
+        return self._once(name, stage, variant, self.source, weights, *parts)
 
     def parity(self, folder, samples=4):
         arguments = folder, self.reference(samples), "cpu", 1, Settings()

@@ -23,7 +23,8 @@ with running(snakemake) as job:
     elif variant.runtime == "openvino":
         from assay.stages.openvino_variant import write_openvino_variant
 
-        write_openvino_variant(variant, source, weights, job.folder("tokenizer"), job.output)
+        parts = job.folder("tokenizer"), job.folder("exported")
+        write_openvino_variant(variant, source, weights, *parts, job.output)
     else:
         from assay.stages.pytorch_variant import write_pytorch_variant
 

@@ -39,7 +39,7 @@ class Model(Section):
     reference: str | None = None
     """For a GPTQ or AWQ checkpoint: the entry of `models` that it is measured against."""
     trust_remote_code: bool = False
-    """Let a model of a type that transformers lacks run its own Python files."""
+    """Run the Python files that come with the model."""
 
     @property
     def files(self) -> dict[str, Any]:

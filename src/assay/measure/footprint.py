@@ -4,14 +4,14 @@ from pathlib import Path
 
 from assay.artifact import read_manifest
 from assay.config import Point, Settings
-from assay.model.configuration import read_architecture
+from assay.model.traced import read_outline
 
 _BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1.0, "int4": 0.5}
 
 
 def least_bytes(variant: Path, point: Point, chosen: Settings) -> float:
     """The weights, the cache, and the widest activations of a prompt."""
-    manifest, model = read_manifest(variant), read_architecture(variant)
+    manifest, model = read_manifest(variant), read_outline(variant)
     runtime, precision = manifest["settings"]["runtime"], manifest["settings"]["precision"]
     weights = manifest["size_bytes"]
     activations = manifest["settings"].get("activations", "fp16")  # another tool's are not known
@@ -27,9 +27,7 @@ def least_bytes(variant: Path, point: Point, chosen: Settings) -> float:
         computed = 0
         cached = _BYTES[activations]
     if not model.tied:  # most of its rows are never read
-        weights *= 1 - model.vocabulary * model.hidden_size / model.parameters
+        weights *= 1 - model.embedding.outputs * model.embedding.inputs / model.parameters
     tokens = point.batch * (point.sequence + point.new_tokens - 1)
-    cache = 2 * len(model.layers) * model.kv_heads * model.head_dim * tokens * cached
-    return (
-        weights + cache + 2 * model.layers[0].up.outputs * point.batch * point.sequence * computed
-    )
+    cache = model.cached_per_token * tokens * cached
+    return weights + cache + model.widest * point.batch * point.sequence * computed

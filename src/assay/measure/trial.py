@@ -8,7 +8,7 @@ from assay.config import Point, Settings
 from assay.measure.footprint import least_bytes
 from assay.measure.machine import logical_cpus, usable_memory_bytes
 from assay.measure.prompts import prompts_for
-from assay.model.configuration import read_architecture
+from assay.model.traced import read_outline
 from assay.runtimes import open_session
 from assay.session import Rows, Session, SessionSettings
 
@@ -30,7 +30,7 @@ class Trial(BaseModel):
 
     def obstacle(self) -> str | None:
         """Why it cannot run."""
-        context, point = read_architecture(self.variant).context, self.point
+        context, point = read_outline(self.variant).context, self.point
         if point.sequence + point.new_tokens > context:
             return (
                 f"{point.sequence} prompt and {point.new_tokens} new tokens exceed the model's "
@@ -47,7 +47,7 @@ class Trial(BaseModel):
         return None
 
     def prompts(self) -> Rows:
-        return prompts_for(self.point, read_architecture(self.variant).vocabulary, self.text)
+        return prompts_for(self.point, read_outline(self.variant).vocabulary, self.text)
 
     def open(self, scratch: Path, profile: bool = False) -> Session:
         """A session that has nothing left to compile."""

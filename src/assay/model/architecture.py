@@ -1,26 +1,10 @@
 """A decoder as the builder sees it: its sizes, its matrices and how each layer attends."""
 
-import math
 from dataclasses import dataclass
 
 from assay.model.families import Family
+from assay.model.outline import PARTS, Caches, Linear, Outline
 from assay.model.rotary import Rotary
-
-
-@dataclass(frozen=True)
-class Linear:
-    name: str  # the module's path
-    outputs: int
-    inputs: int
-    has_bias: bool = False
-
-    @property
-    def weight(self) -> str:
-        return f"{self.name}.weight"
-
-    @property
-    def bias(self) -> str:
-        return f"{self.name}.bias"
 
 
 @dataclass(frozen=True)
@@ -84,32 +68,24 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Architecture:
-    model_type: str
+class Architecture(Outline):
+    exporter = "assay"
+
     family: Family
     converted_from: str | None  # one of `ORIGINALS`
     hidden_size: int
     heads: int
     kv_heads: int
     head_dim: int
-    vocabulary: int
-    context: int
     norm_epsilon: float
     activation: str  # silu or gelu_tanh
     embedding_scale: float
     logit_softcap: float | None
     layers: tuple[Layer, ...]
-    embedding: Linear
-    head: Linear  # the embedding itself when they are tied
     final_norm: str
 
     @property
-    def tied(self) -> bool:
-        return self.head == self.embedding
-
-    @property
     def window(self) -> int | None:
-        """Of the layers that have one."""
         return next(filter(None, (layer.attention.window for layer in self.layers)), None)
 
     @property
@@ -127,22 +103,16 @@ class Architecture:
         }
 
     @property
-    def tables(self) -> list[Linear]:
-        return [self.embedding] if self.tied else [self.embedding, self.head]
+    def by_layer(self) -> list[list[Linear]]:
+        return [layer.linears for layer in self.layers]
 
     @property
-    def matrices(self) -> list[Linear]:
-        """Everything that gets quantized, a tied embedding once."""
-        return [matrix for part in self.parts for matrix in part]
-
-    @property
-    def parts(self) -> list[list[Linear]]:
-        """The matrices of each layer, then the embedding, then the head if it is another."""
-        return [layer.linears for layer in self.layers] + [[table] for table in self.tables]
+    def caches(self) -> Caches:
+        parts = [(layer, part) for layer in range(len(self.layers)) for part in PARTS]
+        return dict.fromkeys(parts, (self.kv_heads, self.head_dim))
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that a checkpoint must hold."""
         blocks = [block for layer in self.layers for block in layer.blocks]
         norms = [name for block in blocks for name in (block.norm, block.after) if name]
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
@@ -154,12 +124,3 @@ class Architecture:
             if linear.has_bias:
                 shapes[linear.bias] = (linear.outputs,)
         return shapes
-
-    @property
-    def vectors(self) -> list[str]:
-        """The norms and the biases."""
-        return [name for name, shape in self.shapes.items() if len(shape) == 1]
-
-    @property
-    def parameters(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))

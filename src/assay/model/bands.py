@@ -6,7 +6,7 @@ rows then makes most of what quantizing the whole table loses.
 
 from collections.abc import Container
 
-from assay.model.architecture import Linear
+from assay.model.outline import Linear
 
 _COMMON_SHARE = 8
 

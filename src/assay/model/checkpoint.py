@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 from assay.errors import AssayError
-from assay.model.architecture import Architecture, Linear
+from assay.model.architecture import Architecture
+from assay.model.assembled import PLACES, Assembled
 from assay.model.bands import bands
-from assay.model.configuration import read_architecture
 from assay.model.families import HEAD
-from assay.model.files import INDEX, is_pickled, weight_files
+from assay.model.files import INDEX, copy_description, is_pickled, weight_files
+from assay.model.outline import Linear
 from assay.model.packed import PackedMatrix
-from assay.model.packing import SETTINGS, copy_plain_config, read_packing
+from assay.model.packing import SETTINGS, read_packing
 from assay.model.places import Place, find_places
 from assay.model.tensors import Tensors
+from assay.model.traced import is_traced, read_outline
 from assay.weights import Floats, QuantizedWeight
 
 Stored = NDArray[Any] | QuantizedWeight
@@ -35,20 +37,24 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.architecture = read_architecture(folder)
+        self.outline = read_outline(folder)
         self.packing = read_packing(folder)
-        self._tensors = Tensors(folder)
-        self._places = find_places(self.architecture, self._tensors)
+        self._tensors = (
+            Assembled(folder)
+            if is_traced(folder) and (folder / PLACES).exists()
+            else Tensors(folder)
+        )
+        self._places = {} if is_traced(folder) else find_places(self.architecture, self._tensors)
         self._bands = {
             table.weight: names
-            for table in self.architecture.tables
+            for table in self.outline.tables
             if all(map(self.is_quantized, names := [band.weight for band in bands(table)]))
         }
-        if self.architecture.tied:
+        if self.outline.tied:
             self._find_tied_table()
         self.packed = {
             matrix.weight: packed
-            for matrix in self.architecture.matrices
+            for matrix in self.outline.matrices
             if (packed := self._packed(matrix))
         }
         if self.packing and not self.packed:
@@ -56,16 +62,27 @@ class Checkpoint:
                 f"{folder} has quantization settings but no packed weights. "
                 "Use the config that belongs to these weights."
             )
-        for name, shape in self.architecture.shapes.items():
+        for name, shape in self.outline.shapes.items():
             if not (self.is_quantized(name) or name in self.packed or name in self._bands):
                 place = self._places.get(name, Place(name, shape, slice(None)))
                 self._tensors.require(place.name, place.shape)
 
     @property
+    def architecture(self) -> Architecture:
+        """For what only the families that are built directly can do."""
+        if not isinstance(self.outline, Architecture):
+            raise AssayError(
+                f"model_type {self.outline.model_type!r} is traced, and this needs a family that "
+                "is built directly. Use a variant with method rtn, or a float one."
+            )
+        return self.outline
+
+    @property
     def suits_transformers(self) -> bool:
         """Whether it loads these files as they are, with no pickle."""
         is_safe = not any(map(is_pickled, weight_files(self.folder)))
-        return is_safe and not (self.packed or self.architecture.converted_from)
+        is_renamed = isinstance(self.outline, Architecture) and self.outline.converted_from
+        return is_safe and not (self.packed or is_renamed)
 
     def is_quantized(self, name: str) -> bool:
         return f"{name}.scales" in self._tensors
@@ -134,9 +151,9 @@ class Checkpoint:
 
     def _find_tied_table(self) -> None:
         """A file may hold it under the embedding's name, the head's, or both."""
-        table, head = self.architecture.embedding.weight, f"{HEAD}.weight"
+        table, head = self.outline.embedding.weight, f"{HEAD}.weight"
         if head in self._tensors and table not in self._tensors:
-            self._places[table] = Place(head, self.architecture.shapes[table], slice(None))
+            self._places[table] = Place(head, self.outline.shapes[table], slice(None))
         elif f"{HEAD}.qweight" in self._tensors or (
             head in self._tensors and not np.array_equal(self.stored(table), self.stored(head))
         ):
@@ -206,4 +223,4 @@ class CheckpointWriter:
     def close(self) -> None:
         index = {"metadata": {}, "weight_map": self._index}
         (self._folder / INDEX).write_text(json.dumps(index, indent=1))
-        copy_plain_config(self._source, self._folder)
+        copy_description(self._source, self._folder)

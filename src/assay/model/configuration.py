@@ -5,10 +5,11 @@ from typing import Any
 
 from assay.errors import AssayError
 from assay.model import families
-from assay.model.architecture import Architecture, Attention, Layer, Linear
+from assay.model.architecture import Architecture, Attention, Layer
 from assay.model.families import FAMILIES, Family, Keys
 from assay.model.json_file import read_json
 from assay.model.originals import CONVERTED_FROM, ORIGINALS, translated
+from assay.model.outline import Linear
 from assay.model.rotary import read_rotary, with_growing_base
 
 _ACTIVATIONS = {
@@ -114,7 +115,7 @@ def _architecture(stated: Keys) -> Architecture:
 def _family(config: Keys) -> Family:
     if config["model_type"] not in FAMILIES:
         raise AssayError(
-            f"model_type {config['model_type']!r} is not supported. "
+            f"model_type {config['model_type']!r} is not built directly, as this needs. "
             f"Use a model of type {', '.join([*FAMILIES, *ORIGINALS])}."
         )
     if not all(name.endswith("ForCausalLM") for name in config.get("architectures") or ()):

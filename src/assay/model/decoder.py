@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from assay.model.architecture import Architecture, Linear
+from assay.model.architecture import Architecture
+from assay.model.outline import Linear
 
 Value = TypeVar("Value")
 

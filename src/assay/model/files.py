@@ -13,6 +13,7 @@ INDEX = "model.safetensors.index.json"
 ENTRIES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 QWEN_RANKS = "qwen.tiktoken"
 SOURCE_CARD = "README.source.md"
+OUTLINE = "outline.json"  # of a traced model; written by llm-assay, and never fetched
 CODE = "*.py"  # fetched for `trust_remote_code` only
 
 # The small files that travel with the weights.
@@ -90,7 +91,19 @@ def copy_companions(source: Path, folder: Path) -> None:
     for path in companions(source):
         if path.name != SETTINGS:
             shutil.copyfile(path, folder / (SOURCE_CARD if path.name == "README.md" else path.name))
+    copy_description(source, folder)
+
+
+def copy_description(source: Path, folder: Path) -> None:
+    """What `read_outline` needs."""
     copy_plain_config(source, folder)
+    if (source / OUTLINE).exists():
+        shutil.copyfile(source / OUTLINE, folder / OUTLINE)
+
+
+def copy_code(source: Path, folder: Path) -> None:
+    for path in source.glob(CODE):
+        shutil.copyfile(path, folder / path.name)
 
 
 def special_tokens(folder: Path, kind: str) -> list[int]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from assay.config import GROUP_SIZES
 from assay.errors import AssayError
-from assay.model.architecture import Linear
+from assay.model.outline import Linear
 from assay.model.packing import Packing
 from assay.model.tensors import Tensors
 from assay.weights import Bytes, QuantizedWeight, pack, to_fp16, unpack

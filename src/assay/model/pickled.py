@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from assay.errors import AssayError, describe
 
-_TYPES = {
+TYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -43,12 +43,17 @@ class PickledFile:
 
     def contents(self) -> dict[str, tuple[tuple[int, ...], str]]:
         return {
-            name: (tuple(tensor.shape), _TYPES.get(tensor.dtype, str(tensor.dtype)))
+            name: (tuple(tensor.shape), TYPES.get(tensor.dtype, str(tensor.dtype)))
             for name, tensor in self._tensors.items()
         }
 
     def read(self, name: str, rows: slice) -> NDArray[Any]:
-        tensor = self._tensors[name].detach()[rows].clone(memory_format=torch.contiguous_format)
-        if tensor.dtype == torch.bfloat16:
-            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-        return tensor.numpy()
+        tensor = self._tensors[name]
+        return as_array((tensor[rows] if tensor.ndim else tensor).clone())
+
+
+def as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    tensor = tensor.detach().contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()

@@ -6,18 +6,18 @@ from fnmatch import fnmatchcase
 
 from assay.config import BITS, Recipe
 from assay.errors import AssayError
-from assay.model.architecture import Architecture, Linear
 from assay.model.bands import bands
 from assay.model.families import HEAD
 from assay.model.groups import choose_group_size
+from assay.model.outline import Linear, Outline
 
 _SCALE_BITS, _VECTOR_BITS = 16, 32
 
 
-def overridden(architecture: Architecture, recipe: Recipe) -> dict[Linear, str]:
+def overridden(outline: Outline, recipe: Recipe) -> dict[Linear, str]:
     """Where patterns meet, the one that matches fewer matrices wins."""
-    names = {matrix.name: matrix for matrix in architecture.matrices}
-    names[HEAD] = architecture.head  # its name even if it is tied
+    names = {matrix.name.lower(): matrix for matrix in outline.matrices}
+    names[HEAD] = outline.head  # its name even if it is tied
     matches = {}
     for pattern in recipe.overrides:
         forms = (pattern.lower(), f"*.{pattern.lower()}")
@@ -40,18 +40,17 @@ def overridden(architecture: Architecture, recipe: Recipe) -> dict[Linear, str]:
 
 
 class Precisions:
-    def __init__(self, architecture: Architecture, recipe: Recipe) -> None:
-        self._recipe, self._architecture = recipe, architecture
+    def __init__(self, outline: Outline, recipe: Recipe) -> None:
+        self._recipe, self._outline = recipe, outline
         self.group_sizes = {
-            name: choose_group_size(architecture, bits, recipe.group_size)
-            for name, bits in BITS.items()
+            name: choose_group_size(outline, bits, recipe.group_size) for name, bits in BITS.items()
         }
         if recipe.bits == 4:  # small groups are of no use to its matrices in 8 bits
-            usual = choose_group_size(architecture, 8, None)
+            usual = choose_group_size(outline, 8, None)
             self.group_sizes["int8"] = max(self.group_sizes["int8"], usual)
-        fixed = overridden(architecture, recipe)
-        self.free = [matrix for matrix in architecture.matrices if matrix not in fixed]
-        self.of = {m: fixed.get(m, f"int{recipe.bits}") for m in architecture.matrices}
+        fixed = overridden(outline, recipe)
+        self.free = [matrix for matrix in outline.matrices if matrix not in fixed]
+        self.of = {m: fixed.get(m, f"int{recipe.bits}") for m in outline.matrices}
         if recipe.bits_per_weight is not None and self.bits_per_weight > recipe.bits_per_weight:
             raise AssayError(
                 f"bits_per_weight {recipe.bits_per_weight:g} is less than the "
@@ -61,10 +60,12 @@ class Precisions:
 
     @property
     def bits_per_weight(self) -> float:
-        model = self._architecture
-        vectors = sum(model.shapes[name][0] for name in model.vectors) * _VECTOR_BITS
+        model = self._outline
+        vectors = (
+            model.parameters - sum(m.outputs * m.inputs for m in model.matrices)
+        ) * _VECTOR_BITS
         if self._recipe.method != "rtn":  # the factors of each table, which may become two bands
-            vectors += 2 * len(model.tables) * model.hidden_size * _VECTOR_BITS
+            vectors += 2 * len(model.tables) * model.embedding.inputs * _VECTOR_BITS
         return (vectors + sum(self._bits(*pair) for pair in self.of.items())) / model.parameters
 
     def spend_budget(self, losses: Mapping[Linear, float]) -> None:
@@ -73,8 +74,8 @@ class Precisions:
         In `of`, a table gives way to its `bands` if they end up with different precisions.
         """
         assert self._recipe.bits_per_weight is not None
-        left = (self._recipe.bits_per_weight - self.bits_per_weight) * self._architecture.parameters
-        tables = [table for table in self._architecture.tables if table in self.free]
+        left = (self._recipe.bits_per_weight - self.bits_per_weight) * self._outline.parameters
+        tables = [table for table in self._outline.tables if table in self.free]
         choices = [m for m in self.free if m not in tables] + [b for t in tables for b in bands(t)]
         costs = {m: self._bits(m, "int8") - self._bits(m, "int4") for m in choices}
         for matrix in sorted(choices, key=lambda m: losses[m] / costs[m], reverse=True):

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from assay.model.architecture import Block, Linear
+from assay.model.architecture import Block
 from assay.model.checkpoint import Checkpoint
 from assay.model.families import FINAL_NORM
 from assay.model.long_texts import adapt
+from assay.model.outline import Linear
 
 _TOKENS_PER_CALL = 1024  # keeps a call's activations near the CPU's cache
 

@@ -1,5 +1,6 @@
 """The tensors in a folder's weight files, read one at a time."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,18 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Tensors:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, more: Sequence[str] = ()) -> None:
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         self._files: dict[str, Path] = {}
         self._held: dict[Path, Any] = {}  # the last file that had to be read whole
-        for path in map(folder.joinpath, weight_files(folder)):
+        for path in map(folder.joinpath, [*weight_files(folder), *more]):
             for name, (shape, dtype) in _open(path).contents().items():
                 self._files[name], self.shapes[name], self.dtypes[name] = path, shape, dtype
 
     def __contains__(self, name: object) -> bool:
-        return name in self._files
+        return name in self.shapes
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self.rows(name, slice(None))

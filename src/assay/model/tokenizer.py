@@ -7,8 +7,9 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from assay.errors import AssayError, describe
-from assay.model.architecture import Architecture
 from assay.model.files import require_tokenizer
+from assay.model.outline import Outline
+from assay.model.traced import runs_own_code
 
 # Some chat templates state today's date, which would make another text each day.
 _FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"
@@ -17,11 +18,12 @@ _FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"
 def load_tokenizer(folder: Path) -> Any:
     require_tokenizer(folder)  # transformers would make an empty one rather than fail
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_own_code(folder))
     except Exception as error:  # the tokenizers library raises the base class
         raise AssayError(
             f"the model's tokenizer does not load ({describe(error)}). "
-            "Put a working tokenizer.json in its folder."
+            "Put a working tokenizer.json in its folder, or if it needs its own code and you trust "
+            "that, give the model trust_remote_code: true."
         ) from None
 
 
@@ -51,9 +53,18 @@ def encode_chat(
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def check_vocabulary(rows: list[list[int]], architecture: Architecture) -> None:
-    if (highest := max(map(max, rows))) >= architecture.vocabulary:
+def check_context(length: int, outline: Outline) -> None:
+    """A traced model's context is not known before its first job."""
+    if length > outline.context:
+        raise AssayError(
+            f"samples of {length} tokens exceed the model's context. "
+            f"Set parity.length and calibration.length to {outline.context} or less."
+        )
+
+
+def check_vocabulary(rows: list[list[int]], outline: Outline) -> None:
+    if (highest := max(map(max, rows))) >= outline.vocabulary:
         raise AssayError(
             f"the tokenizer gave token {highest}, but the model has only "
-            f"{architecture.vocabulary}. Use the tokenizer that belongs to these weights."
+            f"{outline.vocabulary}. Use the tokenizer that belongs to these weights."
         )

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from assay.model.architecture import Architecture, Linear
+from assay.model.architecture import Architecture
 from assay.model.checkpoint import Stored
+from assay.model.outline import Linear
 from assay.quantize.gptq import Plan, gptq
 from assay.quantize.grid import Scheme
 from assay.quantize.hessian import inverse_root

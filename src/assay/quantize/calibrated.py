@@ -12,9 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from assay.model.architecture import Block, Linear
+from assay.model.architecture import Block
 from assay.model.bands import pieces
 from assay.model.checkpoint import Checkpoint, Stored
+from assay.model.outline import Linear
 from assay.model.streaming import StreamedModel, chunks
 from assay.progress import note, track
 from assay.quantize.balance import balancing, gptq_with_factors, sources_of, with_rows_divided

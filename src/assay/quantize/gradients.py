@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from assay.errors import AssayError
-from assay.model.architecture import Linear
 from assay.model.checkpoint import Checkpoint
+from assay.model.outline import Linear
 from assay.model.streaming import StreamedModel, chunks
 from assay.progress import track
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from assay.errors import AssayError
-from assay.model.architecture import Linear
+from assay.model.outline import Linear
 from assay.weights import Bytes, Floats, QuantizedWeight, in_groups, pack
 
 # Fractions of a group's full range to try. Rounding errors weigh more with fewer bits, so

@@ -11,9 +11,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from assay.model.architecture import Linear
 from assay.model.bands import bands
 from assay.model.checkpoint import Checkpoint
+from assay.model.outline import Linear
 from assay.quantize.balance import gptq_with_factors
 from assay.quantize.gradients import Flow, Gradients
 from assay.quantize.grid import Scheme

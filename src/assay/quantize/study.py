@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from assay.model.architecture import Linear
 from assay.model.checkpoint import Checkpoint
+from assay.model.outline import Linear
 from assay.quantize.gradients import Gradients, spread_sample
 from assay.quantize.grid import Scheme
 from assay.quantize.sensitivity import Sensitivity

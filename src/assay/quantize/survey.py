@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from assay.model.architecture import Architecture, Linear
+from assay.model.architecture import Architecture
+from assay.model.outline import Linear
 from assay.quantize.gradients import Flow, Gradients
 
 _FIRST_TOKEN = 6.0

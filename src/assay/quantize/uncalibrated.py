@@ -20,7 +20,7 @@ def quantize_rtn(
 ) -> Iterator[dict[str, Stored]]:
     """Yield the matrices of each layer, then the embedding and the head."""
     with ThreadPoolExecutor(threads) as pool:
-        for part in track(checkpoint.architecture.parts, "rtn"):
+        for part in track(checkpoint.outline.parts, "rtn"):
             pending = {}
             kept: dict[str, Stored] = {}
             for matrix in part:

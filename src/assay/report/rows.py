@@ -50,7 +50,7 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
     row: Row = subject.names | {
         "runtime": variant.runtime,
         "precision": variant.precision,
-        "exporter": None if variant.runtime == "pytorch" else variant.route,
+        "exporter": None if variant.route == "assay" else variant.route,
         "method": variant.quantizer.method if variant.quantizer else None,
         "source": config.models[subject.model].source,
         "parity_model": config.reference_of(subject.model),
@@ -61,6 +61,7 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
         return row | {"status": "error", "reason": manifest}
     row |= {
         "revision": manifest["revision"],
+        "exporter": manifest.get("exporter"),
         "method": manifest["settings"].get("method"),
         "group_size": manifest["settings"].get("group_size"),
         "size_mb": manifest["size_bytes"] / 1e6,

@@ -7,7 +7,7 @@ from typing import Any
 
 from assay.config.limits import DEFAULT_LIMITS
 from assay.errors import AssayError
-from assay.model.architecture import Architecture
+from assay.model.outline import Outline
 
 _GRAPHS = {"onnxruntime": (".onnx", "model.onnx"), "openvino": (".xml", "openvino_model.xml")}
 
@@ -48,11 +48,12 @@ def find_graph(path: Path, runtime: str) -> Path:
     return graphs[0]
 
 
-def check_sizes(path: Path, architecture: Architecture, **found: Any) -> None:
+def check_sizes(path: Path, outline: Outline, **found: Any) -> None:
     """A size that the graph leaves open is not checked."""
+    sizes = dict(zip(("kv_heads", "head_dim"), outline.caches[0, "key"], strict=True))
+    sizes |= {"vocabulary": outline.vocabulary, "layers": len(outline.caches) // 2}
     for name, size in found.items():
-        expected = len(architecture.layers) if name == "layers" else getattr(architecture, name)
-        if isinstance(size, int) and size != expected:
+        if isinstance(size, int) and size != (expected := sizes[name]):
             raise AssayError(
                 f"{path} has {name} {size}, and the model has {expected}. "
                 "Name the model that it was made from in the variant's models."

@@ -6,7 +6,7 @@ from pathlib import Path
 from assay.artifact import made_by
 from assay.config import Variant
 from assay.errors import AssayError
-from assay.model.configuration import read_architecture
+from assay.model.traced import read_outline
 from assay.runtimes.foreign import find_graph
 from assay.stages.variant import draft_variant
 
@@ -27,7 +27,7 @@ def write_foreign_variant(variant: Variant, source: Path, made: Path, output: Pa
         from assay.runtimes.openvino.foreign import inspect_graph
 
     graph = find_graph(made, variant.runtime)
-    foreign = inspect_graph(graph, read_architecture(source))
+    foreign = inspect_graph(graph, read_outline(source))
     if foreign.precision is None:
         raise AssayError(f"{graph} has weights of no precision that llm-assay knows. Use another.")
     if variant.precision != foreign.precision:

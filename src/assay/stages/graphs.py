@@ -6,28 +6,42 @@ from pathlib import Path
 import onnx_ir as ir
 
 from assay import artifact
-from assay.model.configuration import read_architecture
+from assay.model.architecture import Architecture
+from assay.model.files import copy_description
+from assay.model.traced import read_outline
 from assay.runtimes.onnx.export import OPSET, export
 from assay.runtimes.onnx.graph import save
 from assay.runtimes.onnx.interface import MODEL
 from assay.runtimes.onnx.rewrites import optimize
 
-_LIBRARIES = ("onnx", "onnx-ir")
+_LIBRARIES: tuple[str, ...] = ("onnx", "onnx-ir")
 
 
 def export_graph(source: Path, output: Path) -> None:
-    model = export(read_architecture(source))
-    origin = artifact.origin(source)
-    with artifact.create(output, "graph", _LIBRARIES, **origin, opset=OPSET) as (folder, manifest):
+    outline, libraries = read_outline(source), _LIBRARIES
+    if isinstance(outline, Architecture):
+        model = export(outline)
+    else:
+        from assay.runtimes.onnx import trace  # torch takes seconds to import
+
+        model, libraries = trace.trace(source, outline), (*libraries, *trace.LIBRARIES)
+    fields = artifact.origin(source) | {"exporter": outline.exporter, "opset": OPSET}
+    with artifact.create(output, "graph", libraries, **fields) as (folder, manifest):
         save(model, folder / MODEL)
+        copy_description(source, folder)
         manifest["operators"] = _operators(model)
 
 
 def optimize_graph(exported: Path, output: Path) -> None:
-    model = ir.load(exported / MODEL)
-    origin = artifact.origin(exported)
-    with artifact.create(output, "graph", _LIBRARIES, **origin, opset=OPSET) as (folder, manifest):
-        manifest["fusions"] = optimize(model)
+    model, outline = ir.load(exported / MODEL), read_outline(exported)
+    fields = artifact.origin(exported) | {"exporter": outline.exporter, "opset": OPSET}
+    with artifact.create(output, "graph", _LIBRARIES, **fields) as (folder, manifest):
+        if isinstance(outline, Architecture):
+            manifest["fusions"] = optimize(model)
+        else:
+            from assay.runtimes.onnx.rewrites.traced import optimize_traced
+
+            model, manifest["fusions"] = optimize_traced(model, outline)
         save(model, folder / MODEL)
         manifest["operators"] = _operators(model)
 

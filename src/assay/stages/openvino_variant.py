@@ -5,23 +5,28 @@ from pathlib import Path
 from assay.artifact import copy_files
 from assay.config import Variant
 from assay.model.checkpoint import Checkpoint
+from assay.model.traced import is_traced
+from assay.runtimes.onnx.interface import MODEL
 from assay.runtimes.openvino.build import write_openvino
 from assay.runtimes.openvino.interface import TYPES
 from assay.stages.variant import draft_variant
 
+_GENAI = "OpenVINO GenAI's `LLMPipeline` loads this folder as it is. "
 _NOTES = """\
-OpenVINO GenAI's `LLMPipeline` loads this folder as it is. Pad batches on the left.
+Pad batches on the left.
 
 To compute as llm-assay does, pass `INFERENCE_PRECISION_HINT="{hint}"`. Without it, a CPU that has
 bf16 uses that."""
 
 
 def write_openvino_variant(
-    variant: Variant, source: Path, weights: Path, tokenizer: Path, output: Path
+    variant: Variant, source: Path, weights: Path, tokenizer: Path, exported: Path, output: Path
 ) -> None:
-    notes = _NOTES.format(hint=TYPES[variant.resolved_activations])
+    """Only a traced model needs its `exported` graph."""
+    traced = exported / MODEL if is_traced(source) else None
+    notes = _GENAI * (not traced) + _NOTES.format(hint=TYPES[variant.resolved_activations])
     with draft_variant(variant, source, weights, ("openvino",), notes, output) as draft:
         copy_files(tokenizer, draft.folder)
         draft.model_files = write_openvino(
-            Checkpoint(weights), draft.folder, precision=variant.precision
+            Checkpoint(weights), draft.folder, precision=variant.precision, traced=traced
         )

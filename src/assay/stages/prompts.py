@@ -7,8 +7,8 @@ from assay.config.text import read_text, user_path
 from assay.errors import AssayError
 from assay.generate.passages import PASSAGES
 from assay.measure.prompts import LINES
-from assay.model.configuration import read_architecture
 from assay.model.tokenizer import check_vocabulary, load_tokenizer, start_tokens
+from assay.model.traced import read_outline
 
 _MOST_CHARACTERS = 1_000_000  # more than a batch of prompts holds; bounds the work on a huge file
 
@@ -23,7 +23,7 @@ def write_prompts(source: Path, prompt: str, output: Path) -> None:
     )
     if not rows:
         raise AssayError(f"the model's tokenizer finds no token in {prompt}. Use another text.")
-    check_vocabulary(rows, read_architecture(source))
+    check_vocabulary(rows, read_outline(source))
     fields = artifact.origin(source) | {"settings": {"prompt": user_path(prompt).name}}
     with artifact.create(output, "prompts", ("transformers",), **fields) as (folder, _):
         artifact.write_record(folder / LINES, {"start": start_tokens(tokenizer), "lines": rows})

@@ -1,5 +1,7 @@
 """Write the PyTorch variant: the source's own weights, which take its precision on loading."""
 
+import re
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +9,11 @@ import ml_dtypes
 import numpy as np
 
 from assay.config import Variant
+from assay.model.architecture import Architecture
 from assay.model.checkpoint import Checkpoint, CheckpointWriter, as_in_transformers
-from assay.model.files import weight_files
+from assay.model.files import copy_code, weight_files
+from assay.model.tensors import Tensors
+from assay.model.traced import OWN_CODE, is_traced, runs_own_code
 from assay.stages.download import link_weights
 from assay.stages.variant import draft_variant
 from assay.weights import to_fp16
@@ -24,8 +29,11 @@ def write_pytorch_variant(variant: Variant, source: Path, output: Path) -> None:
     is_linked = checkpoint.suits_transformers
     notes = _LINKED if is_linked else _REWRITTEN
     with draft_variant(variant, source, source, (), notes, output) as draft:
+        if is_traced(source) and runs_own_code(source):
+            copy_code(source, draft.folder)
+            draft.manifest[OWN_CODE] = True
         if is_linked:
-            draft.model_files = link_weights(checkpoint, draft.folder)
+            draft.model_files = link_weights(source, draft.folder)
         else:
             draft.model_files = _write_floats(checkpoint, variant.precision, draft.folder)
 
@@ -37,8 +45,13 @@ def _write_floats(checkpoint: Checkpoint, precision: str, folder: Path) -> list[
             return to_fp16(name, weight)
         return weight.astype(ml_dtypes.bfloat16 if precision == "bf16" else np.float32, copy=False)
 
-    writer, model = CheckpointWriter(folder, checkpoint.folder), checkpoint.architecture
-    for names in (*([matrix.weight for matrix in part] for part in model.parts), model.vectors):
-        writer.add_shard(as_in_transformers(model, {name: floats(name) for name in names}))
+    writer, model = CheckpointWriter(folder, checkpoint.folder), checkpoint.outline
+    if isinstance(model, Architecture):
+        for names in (*([matrix.weight for matrix in part] for part in model.parts), model.vectors):
+            writer.add_shard(as_in_transformers(model, {name: floats(name) for name in names}))
+    else:  # under the file's own names, which transformers knows
+        stored = Tensors(checkpoint.folder)
+        for _, run in groupby(stored.shapes, lambda name: re.findall(r"\.\d+\.", name)[:1]):
+            writer.add_shard({name: stored[name] for name in run})
     writer.close()
     return weight_files(folder)

@@ -12,8 +12,8 @@ from pathlib import Path
 from assay import artifact
 from assay.artifact import Record
 from assay.config import BITS, Recipe
-from assay.model.architecture import Linear
 from assay.model.checkpoint import Checkpoint, CheckpointWriter, Stored
+from assay.model.outline import Linear
 from assay.model.precisions import Precisions
 from assay.quantize.grid import Scheme
 from assay.quantize.imported import import_weights
@@ -35,7 +35,7 @@ def quantize(
             shards: Shards = import_weights(checkpoint)
             own = {"method": "imported", "bits": packing.bits, "group_size": packing.group_size}
         else:
-            precisions = Precisions(checkpoint.architecture, recipe)
+            precisions = Precisions(checkpoint.outline, recipe)
             shards = _quantized(checkpoint, recipe, precisions, calibration, threads, folder)
             own = _settings(recipe, precisions.group_sizes[f"int{recipe.bits}"], calibration)
         manifest["settings"] = own
@@ -89,7 +89,7 @@ def _write(
     checkpoint: Checkpoint, shards: Iterable[Mapping[str, Stored]], source: Path, folder: Path
 ) -> None:
     """Vectors that the shards lack are the checkpoint's own."""
-    writer, rest = CheckpointWriter(folder, source), checkpoint.architecture.vectors
+    writer, rest = CheckpointWriter(folder, source), checkpoint.outline.vectors
     for shard in shards:
         writer.add_shard(shard)
         rest = [name for name in rest if name not in shard]

@@ -7,9 +7,9 @@ from typing import Any
 from assay.config import Variant
 from assay.generate.prompts import PROMPTS, Chat
 from assay.generate.sampling import write_samples
-from assay.model.configuration import read_architecture
 from assay.model.files import special_tokens
-from assay.model.tokenizer import check_vocabulary, encode_chat, load_tokenizer
+from assay.model.tokenizer import check_context, check_vocabulary, encode_chat, load_tokenizer
+from assay.model.traced import read_outline
 from assay.progress import note
 from assay.runtimes.onnx.session import open_session
 from assay.session import SessionSettings
@@ -32,13 +32,13 @@ def sample_texts(
     output: Path,
 ) -> None:
     """The model continues the built-in prompts, as an int8 build that is then thrown away."""
-    architecture, tokenizer = read_architecture(source), load_tokenizer(source)
+    outline, tokenizer = read_outline(source), load_tokenizer(source)
     prompts = [_encode(tokenizer, prompt) for prompt in PROMPTS[purpose]]
-    check_vocabulary(prompts, architecture)
+    check_vocabulary(prompts, outline)
     ends = special_tokens(source, "eos")
-    row_bytes = 2 * len(architecture.layers) * architecture.kv_heads * architecture.head_dim * 4
-    room = max(_CACHE_BYTES, architecture.parameters // _CACHE_SHARE)
-    batch = min(max(room // (row_bytes * length), 1), _MOST_ROWS)
+    check_context(length, outline)
+    room = max(_CACHE_BYTES, outline.parameters // _CACHE_SHARE)
+    batch = min(max(room // (4 * outline.cached_per_token * length), 1), _MOST_ROWS)
     rows: list[list[int]] = []
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".") as scratch:

@@ -6,8 +6,14 @@ from typing import Any
 
 from assay.config.text import user_path
 from assay.errors import AssayError
-from assay.model.configuration import read_architecture
-from assay.model.tokenizer import check_vocabulary, encode_chat, load_tokenizer, start_tokens
+from assay.model.tokenizer import (
+    check_context,
+    check_vocabulary,
+    encode_chat,
+    load_tokenizer,
+    start_tokens,
+)
+from assay.model.traced import read_outline
 from assay.stages.saved_texts import save_texts
 from assay.texts.address import parse_address
 from assay.texts.documents import Document, read_documents
@@ -19,6 +25,8 @@ def read_texts(
     source: Path, text: str, column: str | None, samples: int, length: int, output: Path
 ) -> None:
     """Consecutive samples from the start of a file or a hub data set."""
+    outline = read_outline(source)
+    check_context(length, outline)
     settings: dict[str, Any] = {"column": column} if column else {}
     if address := parse_address(text):
         from assay.texts.hub import DataSet
@@ -40,7 +48,7 @@ def read_texts(
             "Add text, or lower parity.tokens or calibration.samples, whichever it is for."
         )
     rows = [start + ids[at : at + width] for at in range(0, needed, width)]
-    check_vocabulary(rows, read_architecture(source))
+    check_vocabulary(rows, outline)
     save_texts(source, tokenizer, rows, settings, output)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from assay import artifact
 from assay.config import Variant
-from assay.model.configuration import read_architecture
 from assay.model.files import SOURCE_CARD, copy_companions
+from assay.model.traced import read_outline
 
 _CARD = """\
 # {source} for {runtime}, {precision}
@@ -43,9 +43,12 @@ def draft_variant(
         artifact.verify(weights)
     recipe = artifact.read_manifest(weights)["settings"] if variant.recipe else {}
     settings = variant.resolved | recipe
-    origin = artifact.origin(source)
+    origin, outline = artifact.origin(source), read_outline(source)
     with artifact.create(output, "variant", libraries, **origin, settings=settings) as made:
         draft = Draft(*made, model_files=[])
+        if variant.runtime != "pytorch":
+            is_ours = variant.route == "assay"
+            draft.manifest["exporter"] = outline.exporter if is_ours else variant.route
         copy_companions(source, draft.folder)
         card = _CARD.format(
             source=_code(origin["source"]), card=SOURCE_CARD, notes=notes, **settings
@@ -54,7 +57,7 @@ def draft_variant(
         yield draft
         size = sum((draft.folder / name).stat().st_size for name in draft.model_files)
         draft.manifest["size_bytes"] = size
-        draft.manifest["parameters"] = read_architecture(source).parameters
+        draft.manifest["parameters"] = outline.parameters
 
 
 def _code(text: str) -> str:

@@ -69,6 +69,7 @@ def for_variant(config: Config, model: str, name: str) -> dict[str, str]:
         inputs["graph"] = manifest(layout.OPTIMIZED, model=model)
     elif variant.runtime == "openvino":
         inputs["tokenizer"] = manifest(layout.OPENVINO_TOKENIZER, model=model)
+        inputs["exported"] = manifest(layout.EXPORTED, model=model)  # in case it is traced
     return inputs
 
 

@@ -16,6 +16,7 @@ from assay.model.configuration import read_architecture
 from assay.model.files import require_tokenizer, weight_files
 from assay.model.groups import choose_group_size, dividing_group_size
 from assay.model.precisions import Precisions
+from assay.model.traced import check_config, is_traced, read_outline
 from assay.runtimes import RUNTIMES
 from assay.runtimes.foreign import find_graph
 from assay.runtimes.onnx.limits import obstacle
@@ -46,7 +47,7 @@ def check_local(config: Config, where: str) -> None:
                     raise AssayError("a folder has no revisions. Leave revision out.")
                 if model.cache:
                     raise AssayError("a folder is read where it is. Leave cache out.")
-                read_architecture(model.folder)
+                check_config(model.folder)
                 weight_files(model.folder)
                 require_tokenizer(model.folder)
     _check_models(config, _at_hand(config), where)
@@ -121,9 +122,28 @@ def _check_ready_made(config: Config, where: str) -> None:
 def _check_models(config: Config, folders: dict[str, Path], where: str) -> None:
     for name, folder in folders.items():
         with at(where, f"models.{name}"):
-            architecture = read_architecture(folder)
+            check_config(folder)
         check_packed(config, name, folders, where)
-        _check_model(config, name, architecture, where)
+        if is_traced(folder):
+            _check_traced(config, name, where)
+        else:
+            _check_model(config, name, read_architecture(folder), where)
+
+
+def _check_traced(config: Config, name: str, where: str) -> None:
+    """Its sizes are not known yet, so its jobs check what depends on them."""
+    for key, variant in config.variants_of(name).items():
+        paged = (*(variant.settings.paged_attention or ()), *(variant.settings.static_step or ()))
+        refused = {
+            f"method: {variant.method}": variant.method not in (None, "rtn"),
+            "bits_per_weight": variant.bits_per_weight is not None,
+            "settings: paged attention": any(paged),
+        }
+        for what in (what for what, is_asked in refused.items() if is_asked):
+            raise AssayError(
+                f"{where}: variants.{key}.{what} needs a family that is built directly, and {name} "
+                "is traced. Leave it out, or list the variant's other models under its key models."
+            )
 
 
 def _check_model(config: Config, name: str, architecture: Architecture, where: str) -> None:
@@ -182,6 +202,6 @@ def _at_hand(config: Config) -> dict[str, Path]:
             if model.is_local:
                 folders[name] = model.folder
             elif read_manifest(downloaded)["settings"] == model.files:
-                read_architecture(downloaded)
+                read_outline(downloaded)
                 folders[name] = downloaded
     return folders

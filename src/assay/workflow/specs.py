@@ -16,7 +16,7 @@ from assay.config import Config, Point, Recipe, Settings
 from assay.config.schema import BUILT_IN_PROMPTS
 from assay.config.text import user_path
 from assay.errors import AssayError
-from assay.model.files import companions, weight_files
+from assay.model.files import CODE, companions, weight_files
 from assay.runtimes import RUNTIMES
 from assay.runtimes.foreign import find_graph
 from assay.workflow.fingerprint import fingerprint
@@ -95,7 +95,7 @@ class Specs:
         if variant.runtime == "onnxruntime":
             after.append(self.graph(model))
         elif variant.runtime == "openvino":
-            after.append(self.openvino_tokenizer(model))
+            after += [self.openvino_tokenizer(model), self.graph(model)]
         if transform := variant.transform:
             after += [self.texts(model, "calibration")] if transform.is_calibrated else []
             return _spec("transformed_variant", variant.resolved | transform.settings, after)
@@ -161,6 +161,7 @@ class Specs:
             # An edit to the model card is not worth quantizing again.
             files = [path for path in companions(model.folder) if path.name != "README.md"]
             files += [model.folder / name for name in weight_files(model.folder)]
+            files += sorted(model.folder.glob(CODE)) if model.trust_remote_code else []
         return _spec("download", model.files, [_stamp(files)])
 
     def running(self, model: str, variant: str) -> list[str]:

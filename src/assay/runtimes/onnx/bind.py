@@ -25,19 +25,22 @@ def bind_weights(
     with data.open("wb") as file:
         binder = _Binder(model.graph, checkpoint, file, fp16)
         for node in nodes(model.graph, "Gather"):
-            if operand(node, 0).name == checkpoint.architecture.embedding.weight:
+            if operand(node, 0).name == checkpoint.outline.embedding.weight:
                 replace(node.outputs[0], binder.lookup(operand(node, 1)))
+        matrices = {matrix.weight for matrix in checkpoint.outline.matrices}
         for node in nodes(model.graph, "MatMul"):
             if transpose := made_by(node.inputs[1], "Transpose"):
                 concat = made_by(transpose.inputs[0], "Concat")
                 names = [str(value.name) for value in (concat or transpose).inputs if value]
-                replace(node.outputs[0], binder.product(operand(node, 0), names, untie))
+                if matrices.issuperset(names):
+                    replace(node.outputs[0], binder.product(operand(node, 0), names, untie))
         tidy(model)
-        shapes = checkpoint.architecture.shapes
+        shapes = checkpoint.outline.shapes
         for value in list(model.graph.inputs):
-            if value.name in shapes:  # norms and biases
+            if value.name in shapes:  # vectors, and a traced matrix that is not just multiplied
                 model.graph.inputs.remove(value)
-                replace(value, binder.store(value.name, checkpoint.floats(value.name)))
+                name = f"{value.name}.float" if value.name in matrices else value.name
+                replace(value, binder.store(name, checkpoint.floats(value.name)))
 
 
 class _Binder(Builder):
@@ -46,7 +49,7 @@ class _Binder(Builder):
         self._checkpoint = checkpoint
         self._file = file
         self._fp16 = fp16
-        self._embedding = checkpoint.architecture.embedding.weight
+        self._embedding = checkpoint.outline.embedding.weight
 
     def lookup(self, tokens: ir.Value) -> ir.Value:
         first, *rest = self._checkpoint.pieces(self._embedding)

@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from assay import __version__
-from assay.model.architecture import Architecture, Linear
+from assay.model.architecture import Architecture
 from assay.model.decoder import decoder
+from assay.model.outline import Linear
 from assay.model.rotary import Rotary
 from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.graph import Builder

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from assay.errors import AssayError
-from assay.model.architecture import Architecture
+from assay.model.outline import Outline
 from assay.runtimes.foreign import Foreign, check_sizes
 from assay.runtimes.onnx import interface
 
@@ -24,7 +24,7 @@ _INTEGER_PRODUCTS = {
 _OPTIONAL = {interface.POSITION_IDS, interface.USE_CACHE_BRANCH}
 
 
-def inspect_graph(path: Path, architecture: Architecture) -> Foreign:
+def inspect_graph(path: Path, outline: Outline) -> Foreign:
     try:
         model = ir.load(path)
     except DecodeError:
@@ -32,7 +32,7 @@ def inspect_graph(path: Path, architecture: Architecture) -> Foreign:
     graph = model.graph
     inputs = {str(v.name): v for v in graph.inputs if v.name not in graph.initializers}
     outputs = {str(value.name): value for value in graph.outputs}
-    parts = [(n, part) for n in range(len(architecture.layers)) for part in ("key", "value")]
+    parts = list(outline.caches)
     past = [interface.past(*part) for part in parts]
     needed = [interface.INPUT_IDS, interface.ATTENTION_MASK, *past]
     missing = [name for name in needed if name not in inputs]
@@ -49,7 +49,7 @@ def inspect_graph(path: Path, architecture: Architecture) -> Foreign:
         )
     _, kv_heads, _, head_dim = _dimensions(inputs[past[0]], 4)
     _, positions, vocabulary = _dimensions(outputs[interface.LOGITS], 3)
-    check_sizes(path, architecture, vocabulary=vocabulary, kv_heads=kv_heads, head_dim=head_dim)
+    check_sizes(path, outline, vocabulary=vocabulary, kv_heads=kv_heads, head_dim=head_dim)
 
     nodes = list(graph.all_nodes())
     tensors = [v.const_value for g in model.graphs() for v in g.initializers.values()]

@@ -24,7 +24,13 @@ _FLOAT_INPUTS = {
 def narrow_activations(model: ir.Model) -> None:
     """Rewrite a graph whose weights are bound. `logits` stays fp32."""
     build = Builder(model.graph)
-    for node in nodes(model.graph, "MatMul", "MatMulNBits"):
+    # A traced graph also multiplies scores, routers' inputs and positions, which stay in fp32.
+    narrowed = [
+        node
+        for node in nodes(model.graph, *_FLOAT_INPUTS)
+        if node.op_type != "MatMul" or _widened(operand(node, 1))
+    ]
+    for node in (node for node in narrowed if node.op_type != "GroupQueryAttention"):
         reordered = made_by(node.inputs[0], "Gather")
         product = made_by((reordered or node).inputs[0], "Mul")
         if product is not None and not operand(product, 1).is_initializer():  # as factors are
@@ -32,7 +38,6 @@ def narrow_activations(model: ir.Model) -> None:
             node.replace_input_with(0, smaller)
             _append(node.outputs[0], build.op("Mul", None, build.constant(HEADROOM, np.float32)))
 
-    narrowed = nodes(model.graph, *_FLOAT_INPUTS)
     for node in narrowed:
         _append(node.outputs[0], build.cast(node.outputs[0], _FLOAT))
         for output in node.outputs:
@@ -40,7 +45,7 @@ def narrow_activations(model: ir.Model) -> None:
     halves: dict[ir.Value, ir.Value] = {}
     for node in narrowed:
         for index in _FLOAT_INPUTS[node.op_type]:
-            if (value := node.inputs[index]) is not None:
+            if index < len(node.inputs) and (value := node.inputs[index]) is not None:
                 if value not in halves:
                     halves[value] = _as_half(build, value)
                 node.replace_input_with(index, halves[value])
@@ -60,7 +65,10 @@ def _as_half(build: Builder, value: ir.Value) -> ir.Value:
     if value.is_graph_input():  # the cache
         value.dtype = _HALF
         return value
+    return _widened(value) or build.cast(value, _HALF)
+
+
+def _widened(value: ir.Value) -> ir.Value | None:
+    """The fp16 value that it is a Cast of."""
     cast = made_by(value, "Cast")
-    if cast is not None and operand(cast, 0).dtype == _HALF:
-        return operand(cast, 0)
-    return build.cast(value, _HALF)
+    return operand(cast, 0) if cast is not None and operand(cast, 0).dtype == _HALF else None

@@ -1,4 +1,4 @@
-"""Run another tool's graph whose attention appends to a copy of the cache, as optimum's does."""
+"""Run a graph whose attention appends to a copy of the cache: optimum's, or a traced one."""
 
 import time
 from pathlib import Path
@@ -8,33 +8,31 @@ import numpy as np
 
 from assay.artifact import read_manifest
 from assay.errors import AssayError
-from assay.model.configuration import read_architecture
+from assay.model.traced import read_outline
 from assay.runtimes.onnx import interface
-from assay.runtimes.onnx.loading import TYPES, describe, load
+from assay.runtimes.onnx.loading import TYPES, describe, graph_for, load
 from assay.runtimes.padding import Integers, LeftPaddedSession
 from assay.session import Logits, SessionSettings
 
 
 class GrowingCacheSession(LeftPaddedSession):
     def __init__(self, folder: Path, settings: SessionSettings) -> None:
-        self._architecture = read_architecture(folder)
-        super().__init__(settings, self._architecture.window)
+        self._outline = read_outline(folder)
+        super().__init__(settings, self._outline.window)
         if settings.chosen.prompt_chunk:
             raise AssayError("prompt_chunk needs a graph with GroupQueryAttention. Leave it out.")
         self._folder, self._settings = folder, settings
-        graph = read_manifest(folder)["graph"]
-        self._gives_all = graph["logits"] == "all"
-        self.native = load(folder / graph["file"], settings)
-        self._types = {port.name: TYPES[port.type] for port in self.native.get_inputs()}
-        parts = [(n, p) for n in range(len(self._architecture.layers)) for p in ("key", "value")]
-        self._past_names = [interface.past(*part) for part in parts]
-        self._outputs = [interface.LOGITS, *(interface.present(*part) for part in parts)]
+        self._foreign, self._file = read_manifest(folder).get("graph"), ""
+        self._load(all_positions=False)
+        self._shapes = {interface.past(*part): s for part, s in self._outline.caches.items()}
+        self._outputs = [interface.LOGITS, *(interface.present(*p) for p in self._outline.caches)]
         self._past: list[Any] = []
 
     def describe(self) -> dict[str, str]:
         return describe(self.native, self._folder, self._settings)
 
     def _forward(self, tokens: Integers, mask: Integers, positions: Integers, keep: int) -> Logits:
+        self._load(all_positions=keep > 1)
         if keep == 1 or self._gives_all:
             return self._call(tokens, mask, positions)[:, -keep:].astype(np.float32, copy=False)
         cached = mask.shape[1] - keep
@@ -44,17 +42,21 @@ class GrowingCacheSession(LeftPaddedSession):
         ]
         return np.concatenate(columns, axis=1)
 
+    def _load(self, all_positions: bool) -> None:
+        file, self._gives_all = graph_for(self._foreign, all_positions)
+        if file != self._file:
+            self.native: Any = None  # one is loaded at a time
+            self.native, self._file = load(self._folder / file, self._settings), file
+            self._types = {port.name: TYPES[port.type] for port in self.native.get_inputs()}
+
     def _call(self, tokens: Integers, mask: Integers, positions: Integers) -> Any:
-        model = self._architecture
-        empty = np.empty((len(tokens), model.kv_heads, 0, model.head_dim))
+        past = self._past or [np.empty((len(tokens), n, 0, w)) for n, w in self._shapes.values()]
         known = {
             interface.INPUT_IDS: tokens,
             interface.ATTENTION_MASK: mask,
             interface.POSITION_IDS: positions,
             interface.USE_CACHE_BRANCH: np.array([bool(self._past)]),
-            **dict(
-                zip(self._past_names, self._past or [empty] * len(self._past_names), strict=True)
-            ),
+            **dict(zip(self._shapes, past, strict=True)),
         }
         inputs: dict[str, Any] = {
             name: np.ascontiguousarray(known[name], kind) for name, kind in self._types.items()

@@ -3,29 +3,36 @@
 import onnx_ir as ir
 
 from assay.runtimes.onnx import interface
-from assay.runtimes.onnx.graph import Builder, nodes
+from assay.runtimes.onnx.graph import Builder, nodes, replace
+
+_PER_POSITION = ("Add", "Mul", "Div", "Tanh", "Cast")  # what may follow a traced head
 
 
-def keep_last_logits(model: ir.Model) -> None:
-    """`logits` becomes `[batch, 1, vocabulary]`. Rows must be padded on the right.
+def keep_last_logits(model: ir.Model, is_traced: bool = False) -> None:
+    """`logits` becomes `[batch, 1, vocabulary]`.
 
     Only attention mixes positions, so the last layer's MLP is spared the others, as the head is.
+    In a traced graph, whose layers may reshape by the number of tokens, only the head is.
     """
-    graph = model.graph
+    graph, build = model.graph, Builder(model.graph)
     inputs = {value.name: value for value in graph.inputs}
+    attention = nodes(graph, "GroupQueryAttention")
+    per_token = _after(graph, inputs[interface.INPUT_IDS])
+    tail = _from_head(build) if is_traced else _after(graph, attention[-1].outputs[0])
     logits = graph.outputs[0]
     assert logits.shape is not None
     batch, _, vocabulary = logits.shape
-    attention = nodes(graph, "GroupQueryAttention")[-1]
-    per_token = _after(graph, inputs[interface.INPUT_IDS])
-    tail = _after(graph, attention.outputs[0])
 
     # Only a first prompt is padded. After it, a row holds at least as many tokens as are new.
-    build = Builder(graph)
+    # Without GroupQueryAttention, the padding is on the left.
     held = build.op("ReduceSum", inputs[interface.ATTENTION_MASK], build.constant([1]))
     new = build.op("Shape", inputs[interface.INPUT_IDS], start=1)
-    last = build.op("Sub", build.op("Min", held, new), build.constant(1))
-    indices = build.op("Unsqueeze", last, build.constant([2]))
+    ends = (
+        build.op("Min", held, new)
+        if attention
+        else build.op("Expand", new, build.op("Shape", held))
+    )
+    indices = build.op("Unsqueeze", build.op("Sub", ends, build.constant(1)), build.constant([2]))
     for node in tail:
         for index, value in enumerate(node.inputs):
             if value is not None and value.producer() in per_token and value.producer() not in tail:
@@ -34,6 +41,23 @@ def keep_last_logits(model: ir.Model) -> None:
             output.shape = None
     # The 1 is how ONNX Runtime GenAI knows that it gets the last position only.
     logits.shape = ir.Shape([batch, 1, vocabulary])
+
+
+def _from_head(build: Builder) -> dict[ir.Node, None]:
+    """The last product and what follows it. If that is not plain, a new node after the logits."""
+    graph = build.graph
+    logits = graph.outputs[0]
+    for head in reversed(nodes(graph, "MatMul", "MatMulNBits")):
+        later = _after(graph, head.outputs[0])
+        if logits.producer() in (head, *later):
+            if all(node.op_type in _PER_POSITION for node in later):
+                return {head: None} | later
+            break
+    copy = ir.node("Identity", [None])
+    graph.append(copy)
+    replace(logits, copy.outputs[0])
+    copy.replace_input_with(0, logits)
+    return {copy: None}
 
 
 def _after(graph: ir.Graph, start: ir.Value) -> dict[ir.Node, None]:

@@ -26,6 +26,13 @@ TYPES = {
 }
 
 
+def graph_for(foreign: dict[str, Any] | None, all_positions: bool) -> tuple[str, bool]:
+    """The file to run, and whether it gives every position's logits. Another tool has only one."""
+    if foreign:
+        return foreign["file"], foreign["logits"] == "all"
+    return interface.MODEL if all_positions else interface.LAST_LOGITS_MODEL, all_positions
+
+
 def load(graph: Path, settings: SessionSettings) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings.threads

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from assay.artifact import read_manifest
-from assay.model.configuration import read_architecture
+from assay.model.traced import read_outline
 from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.growing import GrowingCacheSession
-from assay.runtimes.onnx.loading import TYPES, describe, load
+from assay.runtimes.onnx.loading import TYPES, describe, graph_for, load
 from assay.session import Logits, Rows, Session, SessionSettings
 
 # GroupQueryAttention scores every new token against every other, hidden or not. In chunks it skips
@@ -25,14 +25,14 @@ class OnnxSession(Session):
     def __init__(self, folder: Path, settings: SessionSettings) -> None:
         super().__init__(settings)
         self._folder, self._settings = folder, settings
-        self._architecture = read_architecture(folder)
+        self._outline = read_outline(folder)
         self._foreign = read_manifest(folder).get("graph")
         chunk = settings.chosen.prompt_chunk
         self._chunk = _PROMPT_CHUNK if chunk is None else chunk
         # With the same shapes in every token step, the runtime plans its memory once.
-        self._widest = min(self.capacity, self._architecture.context)  # the rotary tables end there
+        self._widest = min(self.capacity, self._outline.context)  # the rotary tables end there
         # The graph chooses its rotary frequencies by the mask's width.
-        self._stays_wide = any(n < self._widest for n in self._architecture.rotary_thresholds)
+        self._stays_wide = any(n < self._widest for n in self._outline.rotary_thresholds)
         self._file = ""
         self._load(all_positions=False)
         self._allocate(batch=0)
@@ -73,10 +73,7 @@ class OnnxSession(Session):
         return logits[:length]
 
     def _load(self, all_positions: bool) -> None:
-        file = interface.MODEL if all_positions else interface.LAST_LOGITS_MODEL
-        self._gives_all = all_positions
-        if self._foreign:
-            file, self._gives_all = self._foreign["file"], self._foreign["logits"] == "all"
+        file, self._gives_all = graph_for(self._foreign, all_positions)
         if file == self._file:
             return
         # Our two graphs share a file but not their repacked weights, so one is loaded at a time.
@@ -90,8 +87,9 @@ class OnnxSession(Session):
         self._ready_after: list[int] = []  # the lengths whose next step is bound already
 
     def _allocate(self, batch: int) -> None:
-        model = self._architecture
-        shape = (len(model.layers), 2, batch, model.kv_heads, self.capacity, model.head_dim)
+        model = self._outline
+        heads, width = model.caches[0, "key"]
+        shape = (len(model.caches) // 2, 2, batch, heads, self.capacity, width)
         self._cache: NDArray[Any] = np.zeros(shape, self._types[interface.past(0, "key")])
         self._last_logits: Logits = np.empty((batch, 1, model.vocabulary), np.float32)
         self._bound_rows, self._ready_after = None, []
@@ -155,6 +153,7 @@ def _buffer(array: NDArray[Any]) -> tuple[Any, ...]:
 
 
 def open_session(folder: Path, settings: SessionSettings) -> Session:
-    if read_manifest(folder).get("graph", {}).get("cache") == "growing":
+    manifest = read_manifest(folder)
+    if manifest.get("graph", manifest).get("cache") == "growing":
         return GrowingCacheSession(folder, settings)
     return OnnxSession(folder, settings)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from assay.model.architecture import Architecture
 from assay.model.checkpoint import Checkpoint
 from assay.model.json_file import write_json
+from assay.model.outline import Outline
 from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.bind import bind_weights
 from assay.runtimes.onnx.fp16 import narrow_activations
@@ -29,16 +30,14 @@ def write_onnx(
     bind_weights(model, checkpoint, folder / interface.DATA, fp16=precision != "fp32")
     if activations == "fp16":
         narrow_activations(model)
-    return save_graphs(model, checkpoint.architecture, source, folder)
+    return save_graphs(model, checkpoint.outline, source, folder)
 
 
-def save_graphs(
-    model: ir.Model, architecture: Architecture, source: Path, folder: Path
-) -> list[str]:
+def save_graphs(model: ir.Model, outline: Outline, source: Path, folder: Path) -> list[str]:
     """Of a model whose weights are in the folder's data file already."""
     save(model, folder / interface.MODEL)
-    keep_last_logits(model)
+    keep_last_logits(model, is_traced=not isinstance(outline, Architecture))
     save(model, folder / interface.LAST_LOGITS_MODEL)
-    config = genai_config(architecture, source)
-    write_json(folder / GENAI_CONFIG, config)
+    if isinstance(outline, Architecture):
+        write_json(folder / GENAI_CONFIG, genai_config(outline, source))
     return [interface.MODEL, interface.LAST_LOGITS_MODEL, interface.DATA]

@@ -5,11 +5,11 @@ from functools import cache
 import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
-from openvino.op.util import Variable, VariableInfo
 
 from assay.model.architecture import Architecture, Attention
 from assay.runtimes.openvino.nodes import dimensions, floats, ints
 from assay.runtimes.openvino.rotation import Rotation
+from assay.runtimes.openvino.state import read_state
 
 _HIDDEN = np.finfo(np.float16).min  # added to a masked score; finite in every precision
 
@@ -53,15 +53,9 @@ class StatefulAttention:
 
     def _cached(self, new: ov.Node, layer: int, part: str) -> ov.Node:
         """The state with `new` appended, which also becomes the next call's state."""
-        kv_heads, head_dim = self._model.kv_heads, self._model.head_dim
-        info = VariableInfo()
-        info.data_shape = ov.PartialShape([-1, kv_heads, -1, head_dim])
-        info.data_type = ov.Type.f32
-        info.variable_id = f"past_key_values.{layer}.{part}present.{layer}.{part}"
-        variable = Variable(info)
-        no_tokens = ops.concat([self._batch, ints([kv_heads, 0, head_dim])], axis=0)
-        past = ops.read_value(ops.broadcast(floats(0), no_tokens), variable)
-        present = ops.concat([ops.gather(past, self._beams, ints(0)), new], axis=2)
+        shape = self._model.kv_heads, self._model.head_dim
+        past, variable = read_state(layer, part, shape, self._batch, self._beams)
+        present = ops.concat([past, new], axis=2)
         self.assignments.append(ops.assign(present, variable))
         return present
 

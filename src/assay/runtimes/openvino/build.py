@@ -11,22 +11,29 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
-from assay.model.architecture import Linear
 from assay.model.checkpoint import Checkpoint
 from assay.model.decoder import decoder
+from assay.model.outline import Linear
 from assay.runtimes.openvino import interface
 from assay.runtimes.openvino.attention import StatefulAttention
 from assay.runtimes.openvino.constants import Matrix
-from assay.runtimes.openvino.nodes import floats, ints
+from assay.runtimes.openvino.convert import convert_model
+from assay.runtimes.openvino.nodes import floats, ints, parameter
 from assay.runtimes.openvino.properties import weight_group_size
 from assay.runtimes.openvino.spool import Spool
-from assay.weights import Floats, QuantizedWeight, to_fp16
+from assay.weights import Floats, QuantizedWeight
 
 
-def write_openvino(checkpoint: Checkpoint, folder: Path, *, precision: str) -> list[str]:
-    """Return the names of the graph and weight files."""
+def write_openvino(
+    checkpoint: Checkpoint, folder: Path, *, precision: str, traced: Path | None = None
+) -> list[str]:
+    """Return the names of the graph and weight files. `traced` is a traced model's ONNX graph."""
+    fp16 = precision != "fp32"
     with Spool(folder) as spool:
-        model = build_model(checkpoint, spool, fp16=precision != "fp32")
+        if traced:
+            model = convert_model(traced, checkpoint, spool, fp16)
+        else:
+            model = build_model(checkpoint, spool, fp16)
         return save_model(model, folder, precision)
 
 
@@ -120,10 +127,8 @@ class _StatefulOps:
         return ops.tanh(x)
 
     def _parameter(self, name: str, shape: list[int], dtype: ov.Type) -> ov.Node:
-        parameter = ops.parameter(shape, dtype, name=name)
-        parameter.output(0).set_names({name})
-        self.parameters.append(parameter)
-        return parameter
+        self.parameters.append(parameter(name, shape, dtype))
+        return self.parameters[-1]
 
     def _table(self, table: Linear) -> list[Matrix]:
         """Its pieces. Those of a tied embedding have two users each."""
@@ -133,9 +138,7 @@ class _StatefulOps:
         return self._tables[table]
 
     def _matrix(self, name: str, weight: Floats | QuantizedWeight) -> Matrix:
-        if self._fp16 and not isinstance(weight, QuantizedWeight):
-            return Matrix(to_fp16(name, weight), self._spool)
-        return Matrix(weight, self._spool)
+        return Matrix(name, weight, self._spool, self._fp16)
 
     def _vector(self, *names: str) -> ov.Node:
         return floats(np.concatenate([self._checkpoint.floats(name) for name in names])[None, None])

@@ -9,29 +9,31 @@ from openvino import opset13 as ops
 from openvino._offline_transformations import compress_model_transformation
 
 from assay.runtimes.openvino.spool import Spool
-from assay.weights import Bytes, QuantizedWeight, pack
+from assay.weights import Bytes, Floats, QuantizedWeight, pack, to_fp16
 
 
 class Matrix:
     """What concerns its inputs stays outside the constant, which then stays compressed."""
 
-    def __init__(self, weight: NDArray[Any] | QuantizedWeight, spool: Spool) -> None:
+    def __init__(
+        self, name: str, weight: Floats | QuantizedWeight, spool: Spool, fp16: bool
+    ) -> None:
         self.outputs = weight.shape[0]
         if isinstance(weight, QuantizedWeight):
-            self._constant = _quantized_constant(weight, spool)
+            self.constant = _quantized_constant(weight, spool)
             self._factors, self._permutation = weight.factors, weight.permutation
         else:
-            self._constant = _float_constant(spool.keep(weight))
+            self.constant = _float_constant(spool.keep(to_fp16(name, weight) if fp16 else weight))
             self._factors = self._permutation = None
 
     def rows(self, indices: ov.Node) -> ov.Node:
-        return self._times_factors(ops.gather(self._constant, indices, np.int64(0)))
+        return self._times_factors(ops.gather(self.constant, indices, np.int64(0)))
 
     def product(self, x: ov.Node) -> ov.Node:
         x = self._times_factors(x)
         if self._permutation is not None:
             x = ops.gather(x, ops.constant(self._permutation), np.int64(2))
-        return ops.matmul(x, self._constant, False, True)
+        return ops.matmul(x, self.constant, False, True)
 
     def _times_factors(self, x: ov.Node) -> ov.Node:
         return x if self._factors is None else ops.multiply(x, self._factors[None, None])

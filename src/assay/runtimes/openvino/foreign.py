@@ -7,7 +7,7 @@ from pathlib import Path
 import openvino as ov
 
 from assay.errors import AssayError
-from assay.model.architecture import Architecture
+from assay.model.outline import Outline
 from assay.runtimes.foreign import Foreign, check_sizes
 from assay.runtimes.openvino import interface
 
@@ -16,7 +16,7 @@ _PRECISIONS |= {"i8": "int8", "i4": "int4"}
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
 
 
-def inspect_graph(path: Path, architecture: Architecture) -> Foreign:
+def inspect_graph(path: Path, outline: Outline) -> Foreign:
     try:
         model = ov.Core().read_model(path)
     except RuntimeError:
@@ -36,7 +36,7 @@ def inspect_graph(path: Path, architecture: Architecture) -> Foreign:
             )
     last = list(model.outputs[0].partial_shape)[-1]
     vocabulary = last.get_length() if last.is_static else None
-    check_sizes(path, architecture, vocabulary=vocabulary, layers=len(model.get_variables()) // 2)
+    check_sizes(path, outline, vocabulary=vocabulary, layers=len(model.get_variables()) // 2)
     weights: Counter[str] = Counter()
     for node in model.get_ops():
         if node.get_type_name() == "Constant" and len(node.shape) > 1:

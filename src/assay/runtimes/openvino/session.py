@@ -4,7 +4,8 @@ from pathlib import Path
 
 from assay.errors import AssayError
 from assay.model.architecture import Architecture
-from assay.model.configuration import read_architecture
+from assay.model.outline import Outline
+from assay.model.traced import read_outline
 from assay.runtimes.openvino.compiler import Compiler
 from assay.runtimes.openvino.paged import PagedSession
 from assay.runtimes.openvino.rotation import pin_frequencies
@@ -15,7 +16,7 @@ _PAGED_HEAD_MULTIPLE = 16
 
 
 def open_session(folder: Path, settings: SessionSettings) -> Session:
-    chosen, model = settings.chosen, read_architecture(folder)
+    chosen, model = settings.chosen, read_outline(folder)
     lack = _lack_for_paging(model)
     if (chosen.paged_attention or chosen.static_step) and lack:
         raise AssayError(
@@ -28,7 +29,9 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
     return PagedSession(compiler, settings)
 
 
-def _lack_for_paging(model: Architecture) -> str | None:
+def _lack_for_paging(model: Outline) -> str | None:
+    if not isinstance(model, Architecture):
+        return "a family that is built directly"
     if model.head_dim % _PAGED_HEAD_MULTIPLE:
         return f"a head size that is a multiple of {_PAGED_HEAD_MULTIPLE}, not {model.head_dim}"
     if any(layer.attention.softcap for layer in model.layers):

@@ -55,7 +55,7 @@ class CompiledSession(PyTorchSession):
             return step(*map(torch.from_numpy, (tokens, whole, positions)), keep=keep).numpy()
 
     def _allocate(self, batch: int, columns: int) -> None:
-        layers = [StaticLayer(columns) for _ in range(self._model.config.num_hidden_layers)]
+        layers = [StaticLayer(columns) for _ in range(self._layers)]
         if self.lengths:
             for new, old in zip(layers, self._cache.layers, strict=True):
                 held = slice(int(old.cumulative_length))

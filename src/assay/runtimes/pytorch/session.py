@@ -13,9 +13,11 @@ from transformers import (
 )
 
 from assay.artifact import read_manifest
-from assay.model.configuration import read_architecture
+from assay.model.architecture import Architecture
+from assay.model.calling import Caller
 from assay.model.families import FAMILIES
 from assay.model.long_texts import adapt
+from assay.model.traced import read_outline, runs_own_code
 from assay.runtimes.padding import Integers, LeftPaddedSession
 from assay.session import Logits, Session, SessionSettings
 
@@ -26,16 +28,21 @@ _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 class PyTorchSession(LeftPaddedSession):
     def __init__(self, folder: Path, settings: SessionSettings) -> None:
-        architecture = read_architecture(folder)
-        super().__init__(settings, architecture.window)
+        outline = read_outline(folder)
+        super().__init__(settings, outline.window)
         torch.set_num_threads(settings.threads)
         self._precision: str = read_manifest(folder)["settings"]["precision"]
         start = time.perf_counter()
         self._model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=_TYPES[self._precision], use_safetensors=True, trust_remote_code=False
+            folder,
+            dtype=_TYPES[self._precision],
+            use_safetensors=True,
+            trust_remote_code=runs_own_code(folder),
         ).eval()
         self.load_times["read_ms"] = (time.perf_counter() - start) * 1000
-        adapt(self._model, architecture, self.capacity)
+        self._caller, self._layers = Caller(self._model), len(outline.caches) // 2
+        if isinstance(outline, Architecture):
+            adapt(self._model, outline, self.capacity)
         # Given the config, it would drop what leaves a window, and could not be truncated.
         self._cache: Any = DynamicCache()
 
@@ -52,11 +59,8 @@ class PyTorchSession(LeftPaddedSession):
     def _logits(
         self, tokens: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, *, keep: int
     ) -> torch.Tensor:
-        # The cache goes by position: transformers 5 has had two names for it.
-        output = self._model(
-            tokens, mask, positions, self._cache, use_cache=True, logits_to_keep=keep
-        )
-        return output.logits.float()
+        arguments = self._caller.arguments(tokens, mask, positions, self._cache, keep)
+        return self._model(**arguments).logits[:, -keep:].float()
 
     def _clear_cache(self) -> None:
         self._cache = DynamicCache()

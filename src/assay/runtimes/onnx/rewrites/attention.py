@@ -15,10 +15,7 @@ from assay.runtimes.onnx.graph import VENDOR, Builder, made_by, nodes, operand, 
 def fuse_attention(graph: ir.Graph) -> int:
     build = Builder(graph)
     inputs = {value.name: value for value in graph.inputs}
-    mask, one = inputs[interface.ATTENTION_MASK], build.constant(1)
-    lengths = build.op("ReduceSum", mask, build.constant([1]), keepdims=0)
-    last_positions = build.cast(build.op("Sub", lengths, one), ir.DataType.INT32)
-    total = build.cast(build.op("Gather", build.op("Shape", mask), one), ir.DataType.INT32)
+    lengths, last_positions, total = lengths_of(build, inputs[interface.ATTENTION_MASK])
 
     count = 0
     for node in nodes(graph, "Attention"):
@@ -45,6 +42,15 @@ def fuse_attention(graph: ir.Graph) -> int:
     if any(node.op_type != "RotaryEmbedding" for node in positions.consumers()):
         replace(positions, _positions(build, inputs[interface.INPUT_IDS], lengths))
     return count
+
+
+def lengths_of(build: Builder, mask: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """The rows' lengths; and for the operator, their last positions and the mask's width."""
+    one = build.constant(1)
+    lengths = build.op("ReduceSum", mask, build.constant([1]), keepdims=0)
+    last_positions = build.cast(build.op("Sub", lengths, one), ir.DataType.INT32)
+    total = build.cast(build.op("Gather", build.op("Shape", mask), one), ir.DataType.INT32)
+    return lengths, last_positions, total
 
 
 def _positions(build: Builder, tokens: ir.Value, lengths: ir.Value) -> ir.Value:

@@ -1,0 +1,199 @@
+"""Outline a model of any type, by having transformers load it and run a few tokens."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.numpy import save_file
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    DynamicCache,
+)
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from assay.artifact import write_record
+from assay.errors import AssayError, describe
+from assay.model.assembled import CONVERTED, PLACES, Finder
+from assay.model.calling import Caller
+from assay.model.hollow import hollow_model
+from assay.model.json_file import read_json
+from assay.model.outline import Linear
+from assay.model.pickled import TYPES, as_array
+from assay.model.plain import make_plain
+from assay.model.tensors import FLOATS, Tensors
+from assay.model.traced import Traced, not_causal
+from assay.progress import warn
+
+_TOKENS = torch.tensor([[5, 6, 7], [5, 6, 8]])
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len")
+_UNBOUNDED = 1 << 20  # the context of a model that states none, as with ALiBi
+
+
+def check_type(folder: Path, own_code: bool) -> None:
+    """From the config alone."""
+    config = read_json(folder / "config.json")
+    kind, has_code = config["model_type"], "AutoModelForCausalLM" in str(config.get("auto_map"))
+    if has_code and own_code:
+        return
+    if kind in CONFIG_MAPPING and CONFIG_MAPPING[kind] in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return
+    if has_code:
+        raise AssayError(
+            f"model_type {kind!r} needs the model's own Python code. If you have read and trust "
+            "it, give the model trust_remote_code: true, and a revision if it is on a hub."
+        )
+    if kind in CONFIG_MAPPING:
+        raise not_causal(f"model_type {kind!r}")
+    raise AssayError(
+        f"transformers {transformers.__version__} does not know model_type {kind!r}. "
+        "Check its spelling in config.json, or upgrade transformers."
+    )
+
+
+def write_outline(folder: Path, own_code: bool) -> Traced:
+    """`folder` has the model's files, and gains its outline and its tensors' places."""
+    stored = Tensors(folder)
+    loaded = _load(folder, stored, own_code)
+    logits, cache, used = _run(loaded)
+    hollow = hollow_model(folder, own_code)
+    views = {name: view for name, view in make_plain(hollow).items() if view.of in used}
+    embedding, head = (
+        _path_of(loaded, table)
+        for table in (loaded.get_input_embeddings(), loaded.get_output_embeddings())
+    )
+    if loaded.get_submodule(head).weight is loaded.get_submodule(embedding).weight:
+        del views[f"{head}.weight"]
+        head = embedding
+    shapes = {name: list(hollow.get_parameter(name).shape) for name in views}
+
+    def matrix(path: str) -> Linear:
+        outputs, inputs = shapes.pop(f"{path}.weight")
+        return Linear(path, outputs, inputs)
+
+    tables = {path: matrix(path) for path in {embedding, head}}
+    layers = defaultdict(list)
+    for path, module in hollow.named_modules():
+        # A router is small, and its rounding would choose other experts.
+        may_route = hasattr(hollow.get_submodule(path.rpartition(".")[0]), "experts")
+        if isinstance(module, nn.Linear) and f"{path}.weight" in shapes and not may_route:
+            layers[tuple(re.findall(r"\.(\d+)\.", path)[:1])].append(matrix(path))
+    config = loaded.config.get_text_config()
+    outline = Traced(
+        model_type=read_json(folder / "config.json")["model_type"],
+        vocabulary=logits.shape[-1],
+        context=next(filter(None, (getattr(config, k, 0) for k in _CONTEXT_KEYS)), _UNBOUNDED),
+        embedding=tables[embedding],
+        head=tables[head],
+        layers=list(layers.values()),
+        others=shapes,
+        cache_shapes=[[list(t.shape[1::2]) for t in (c.keys, c.values)] for c in cache.layers],
+        sliding_window=next((c.sliding_window for c in cache.layers if c.is_sliding), None),
+    )
+    if (share := sum(map(math.prod, shapes.values())) / outline.parameters) > 0.1:
+        warn(f"{share:.0%} of the model's weights are in no linear layer, and will stay in fp32.")
+    outline.save(folder)
+    write_record(folder / PLACES, {"state": _place(loaded, used, stored), "views": views})
+    return outline
+
+
+def _load(folder: Path, stored: Tensors, own_code: bool) -> Any:
+    """In the type of most of its weights, in which transformers can leave them mapped."""
+    sizes: Counter[str] = Counter()
+    for name, shape in stored.shapes.items():
+        sizes[stored.dtypes[name]] += math.prod(shape)
+    if (usual := max(sizes, key=sizes.__getitem__, default="nothing")) not in FLOATS:
+        raise AssayError(f"the weights are stored as {usual}. Use the model's float original.")
+    try:
+        model, found = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=next(kind for kind, name in TYPES.items() if name == usual),
+            trust_remote_code=own_code,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            ignore_mismatched_sizes=True,  # they are refused below, by name
+            output_loading_info=True,
+        )
+    except Exception as error:  # the model's code may raise anything
+        raise AssayError(
+            f"transformers cannot load the model ({describe(error):.400}). "
+            "Repair it, or install what it asks for."
+        ) from None
+    faults = dict.fromkeys(found["missing_keys"], "is missing")
+    faults |= {name: f"has the shape {list(shape)}" for name, shape, _ in found["mismatched_keys"]}
+    if faults:
+        raise AssayError(
+            f"the tensor {min(faults)} {faults[min(faults)]}, which does not fit config.json. "
+            "Use the config that belongs to these weights."
+        )
+    return model.eval()
+
+
+class _Watch(TorchFunctionMode):
+    """Sees which weights text needs. A model that also takes images has others."""
+
+    def __init__(self) -> None:
+        self.seen: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in (*args, *(kwargs or {}).values()):
+            self.seen.update(map(id, value if isinstance(value, list | tuple) else [value]))
+        return func(*args, **(kwargs or {}))
+
+
+def _run(model: Any) -> tuple[torch.Tensor, Any, set[str]]:
+    """The logits, the cache, and the names of the stored tensors that it needs."""
+    caller, name = Caller(model), type(model).__name__
+    positions = torch.arange(_TOKENS.shape[1]).expand_as(_TOKENS)
+    try:
+        with torch.no_grad(), _Watch() as watch:
+            output = model(**caller.arguments(_TOKENS, torch.ones_like(_TOKENS), positions, None))
+    except Exception as error:
+        raise AssayError(
+            f"{name} does not run in transformers ({describe(error):.400}). "
+            "Repair it, or use another model."
+        ) from None
+    *earlier, last = (output.logits[0] - output.logits[1]).float().abs().amax(dim=1).tolist()
+    if model.get_output_embeddings() is None or max(earlier) > last / 100:
+        raise not_causal(f"{name}, which lets a token see later ones,")
+    cache = caller.cache_in(output)
+    if type(cache) is not DynamicCache or not cache.layers or not all(map(_is_plain, cache.layers)):
+        raise AssayError(
+            f"{name} does not keep just keys and values in each layer, as the traced exporter "
+            "needs. Use a model without recurrent, convolution or cross-attention layers."
+        )
+    state = model.state_dict(keep_vars=True)
+    needed = {n for n, t in state.items() if id(t) in watch.seen or not isinstance(t, nn.Parameter)}
+    return output.logits, cache, needed
+
+
+def _is_plain(layer: Any) -> bool:
+    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and all(
+        tensor is not None and tensor.ndim == 4 and tensor.shape[::2] == _TOKENS.shape
+        for tensor in (layer.keys, layer.values)
+    )
+
+
+def _path_of(model: nn.Module, wanted: nn.Module) -> str:
+    return next(path for path, module in model.named_modules() if module is wanted)
+
+
+def _place(model: nn.Module, names: set[str], stored: Tensors) -> dict[str, Any]:
+    finder, state, converted = Finder(stored), {}, {}
+    for name, tensor in model.state_dict().items():
+        if name in names and tensor.numel():
+            array = as_array(tensor)
+            if (pieces := finder.pieces(name, array)) is None:
+                pieces = [f"converted.{name}"]
+                converted[pieces[0]] = array
+            state[name] = {"shape": array.shape, "pieces": pieces}
+    if converted:
+        save_file(converted, stored.folder / CONVERTED)
+    return state

@@ -1,0 +1,96 @@
+"""Models of a type that is not built directly. Their outline is found by running them once."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from assay.artifact import MANIFEST, read_manifest, read_record, write_record
+from assay.errors import AssayError
+from assay.model.configuration import read_architecture
+from assay.model.families import FAMILIES
+from assay.model.files import OUTLINE
+from assay.model.json_file import read_json
+from assay.model.originals import ORIGINALS
+from assay.model.outline import PARTS, Caches, Linear, Outline
+from assay.model.packing import IN_CONFIG, SETTINGS
+
+OWN_CODE = "runs_own_code"  # in a manifest, which unlike any file of the model's is the user's word
+# The last kind is that of models that also take images, and of encoder-decoders.
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+@dataclass(frozen=True)
+class Traced(Outline):
+    exporter = "traced"
+
+    layers: list[list[Linear]]
+    others: dict[str, list[int]]  # the shapes of the tensors that stay float
+    cache_shapes: list[list[list[int]]]  # by layer and part
+    sliding_window: int | None
+
+    @property
+    def by_layer(self) -> list[list[Linear]]:
+        return self.layers
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        others = {name: tuple(shape) for name, shape in self.others.items()}
+        return others | {m.weight: (m.outputs, m.inputs) for m in self.matrices}
+
+    @property
+    def caches(self) -> Caches:
+        return {
+            (layer, part): (heads, width)
+            for layer, pair in enumerate(self.cache_shapes)
+            for part, (heads, width) in zip(PARTS, pair, strict=True)
+        }
+
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window
+
+    def save(self, folder: Path) -> None:
+        write_record(folder / OUTLINE, {"kind": "outline", "outline": asdict(self)})
+
+
+def is_traced(folder: Path) -> bool:
+    kind = read_json(folder / "config.json").get("model_type")
+    return isinstance(kind, str) and kind not in FAMILIES and kind not in ORIGINALS
+
+
+def read_outline(folder: Path) -> Outline:
+    """Of a source, or of a folder that was made from one."""
+    if not is_traced(folder):
+        return read_architecture(folder)
+    fields = read_record(folder / OUTLINE)["outline"]
+    tables = {name: Linear(**fields[name]) for name in ("embedding", "head")}
+    layers = [[Linear(**matrix) for matrix in layer] for layer in fields["layers"]]
+    return Traced(**(fields | tables | {"layers": layers}))
+
+
+def check_config(folder: Path) -> None:
+    """Refuse a model for what its config alone shows."""
+    if not is_traced(folder):
+        read_architecture(folder)
+        return
+    path = folder / "config.json"
+    config = read_json(path)
+    names = config.get("architectures") or []
+    generates = isinstance(names, list) and all(str(name).endswith(_GENERATORS) for name in names)
+    is_mapped = "AutoModelForCausalLM" in str(config.get("auto_map"))
+    if config.get("is_encoder_decoder") or not (generates or is_mapped):
+        raise not_causal(f"{path}: {names or config['model_type']}")
+    if config.get(IN_CONFIG) or (folder / SETTINGS).exists():
+        raise AssayError(
+            f"{path}: a quantized checkpoint is read only for the families that are built "
+            f"directly, and {config['model_type']!r} is none. Use the model's float original."
+        )
+
+
+def not_causal(name: str) -> AssayError:
+    return AssayError(
+        f"{name} is not a causal language model. Use a decoder-only model that generates text."
+    )
+
+
+def runs_own_code(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and read_manifest(folder).get(OWN_CODE) is True

@@ -1,0 +1,23 @@
+"""The rewrites that hold for any model's graph, and not only for one that was built here."""
+
+import onnx_ir as ir
+
+from assay.model.outline import Outline
+from assay.runtimes.onnx.graph import nodes, tidy
+from assay.runtimes.onnx.rewrites.silu import fuse_silu
+from assay.runtimes.onnx.rewrites.traced_attention import with_fused_attention
+
+
+def optimize_traced(model: ir.Model, outline: Outline) -> tuple[ir.Model, dict[str, int]]:
+    """The rewritten graph, and each rewrite's count."""
+    model = with_fused_attention(model, outline) or model
+    counts = {
+        "grouped_query_attention": len(nodes(model.graph, "GroupQueryAttention")),
+        "silu": fuse_silu(model.graph),
+    }
+    tidy(model)
+    # torch's notes of types and shapes would not hold in fp16, or for the last position alone.
+    for value in (output for node in model.graph for output in node.outputs):
+        if not value.is_graph_output():
+            value.type = value.shape = None
+    return model, counts
