@@ -7,7 +7,7 @@ from assay.workflow.inputs import manifest, one_of
 from assay.workflow.run import Run
 
 this_run = Run(workflow, str(workflow.current_basedir))
-settings, specs = this_run.config, this_run.specs
+settings, specs, needs = this_run.config, this_run.specs, this_run.needs
 
 
 # Each job takes the share of the machine that its threads fill. A timed job takes all of it.

@@ -9,7 +9,6 @@ from assay.config import Point, Settings
 from assay.errors import AssayError
 from assay.measure import timing
 from assay.measure.footprint import least_bytes
-from assay.measure.machine import usable_memory_bytes
 from assay.measure.timing import Run, summarize, time_runs, time_trial
 from assay.measure.trial import Trial
 from assay.measure.worker import in_fresh_process
@@ -100,12 +99,6 @@ def test_the_least_memory_is_that_of_the_weights_and_the_cache(builds):
     session.feed([[0]] * 3)
     expected = read_manifest(folder)["size_bytes"] + session._cache.nbytes
     assert least_bytes(folder, point, Settings()) == expected
-
-
-@pytest.mark.parametrize(("limit", "is_binding"), [("1000\n", True), ("max\n", False)])
-def test_a_containers_memory_limit(tmp_path, limit, is_binding):
-    (tmp_path / "memory.max").write_text(limit)
-    assert (usable_memory_bytes(tmp_path / "memory.max") == 1000) == is_binding
 
 
 def test_more_threads_than_cpus_are_skipped(builds, tmp_path):

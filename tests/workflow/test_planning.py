@@ -172,8 +172,13 @@ def test_a_fingerprint_follows_imports_and_nothing_else(tmp_path):
 def test_threads_stay_within_affinity_and_quota(tmp_path, monkeypatch, quota, expected):
     monkeypatch.setattr(cores.psutil, "cpu_count", lambda logical: 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-    assert cores.usable_cores(tmp_path / "cpu.max") == expected
+    for name, text in {
+        "proc/self/cgroup": "0::/",
+        "sys/fs/cgroup/cpu.max": f"{quota} 100000",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert cores.usable_cores(tmp_path) == expected
 
 
 def test_a_crash_is_logged_without_its_token(tmp_path):

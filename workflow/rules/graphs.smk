@@ -9,6 +9,7 @@ rule export:
         spec=lambda w: specs.graph(w.model),
     resources:
         machine=share(1),
+        **needs("graph"),
     log:
         "results/logs/{model}/export.log",
     script:
@@ -26,6 +27,7 @@ rule optimize:
         spec=lambda w: specs.graph(w.model),
     resources:
         machine=share(1),
+        **needs("graph"),
     log:
         "results/logs/{model}/optimize.log",
     script:

@@ -11,6 +11,7 @@ rule reference:
     threads: usable_cores()
     resources:
         machine=lambda w, threads: share(threads),
+        **needs("reference"),
     log:
         "results/logs/{model}/reference.log",
     script:
@@ -29,6 +30,7 @@ rule parity:
     threads: usable_cores()
     resources:
         machine=lambda w, threads: share(threads),
+        **needs("parity"),
     log:
         "results/logs/{model}/parity/{variant}/{device}/{settings}.log",
     script:
@@ -47,6 +49,7 @@ rule benchmark:
     threads: usable_cores()
     resources:
         machine=WHOLE_MACHINE,
+        **needs("trial"),
     log:
         "results/logs/{model}/benchmark/{variant}/{device}/{settings}/b{batch}-s{sequence}.log",
     script:
@@ -66,6 +69,7 @@ rule profile:
     threads: usable_cores()
     resources:
         machine=WHOLE_MACHINE,
+        **needs("trial"),
     log:
         "results/logs/{model}/profile/{variant}/{device}/{settings}/b{batch}-s{sequence}.log",
     script:

@@ -12,6 +12,7 @@ rule quantize:
     resources:
         # Rounding leaves room for the graph jobs, which would otherwise run with idle cores.
         machine=lambda w, threads: share(threads - (not specs.recipes[w.recipe].is_calibrated)),
+        **needs("quantize"),
     log:
         "results/logs/{model}/quantize/{recipe}.log",
     script:
@@ -33,6 +34,7 @@ rule gptqmodel:
     threads: usable_cores()
     resources:
         machine=lambda w, threads: share(threads),
+        **needs("outside"),
     conda:
         str(specs.gptqmodel_environment)
     log:
@@ -54,6 +56,7 @@ rule gptq_checkpoint:
         spec=lambda w: specs.gptq_checkpoint(w.model, w.recipe),
     resources:
         machine=share(1),
+        **needs("gptq_checkpoint"),
     log:
         "results/logs/{model}/checkpoints/{recipe}.log",
     script:

@@ -9,6 +9,7 @@ rule summary:
         spec=lambda w: specs.table(with_grid=False),
     resources:
         machine=share(1),
+        **needs("small"),
     log:
         "results/logs/summary.log",
     script:
@@ -26,6 +27,7 @@ rule report:
         spec=lambda w: specs.table(with_grid=True),
     resources:
         machine=share(1),
+        **needs("small"),
     log:
         "results/logs/report.log",
     script:

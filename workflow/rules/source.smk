@@ -7,6 +7,7 @@ rule download:
         spec=lambda w: specs.source(w.model),
     resources:
         machine=share(1),
+        **needs("download"),
     log:
         "results/logs/{model}/download.log",
     script:
@@ -26,6 +27,7 @@ rule texts:
     threads: usable_cores()
     resources:
         machine=lambda w, threads: share(threads),
+        **needs("texts"),
     log:
         "results/logs/{model}/texts/{purpose}.log",
     script:
@@ -44,6 +46,7 @@ rule overlap:
         spec=lambda w: specs.overlap(w.model),
     resources:
         machine=share(1),
+        **needs("small"),
     log:
         "results/logs/{model}/texts/overlap.log",
     script:
@@ -61,6 +64,7 @@ rule prompts:
         spec=lambda w: specs.prompts(w.model),
     resources:
         machine=share(1),
+        **needs("small"),
     log:
         "results/logs/{model}/prompts.log",
     script:

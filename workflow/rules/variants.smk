@@ -9,6 +9,7 @@ rule openvino_tokenizer:
         spec=lambda w: specs.openvino_tokenizer(w.model),
     resources:
         machine=share(1),
+        **needs("small"),
     log:
         "results/logs/{model}/openvino-tokenizer.log",
     script:
@@ -29,6 +30,7 @@ rule optimum:
         source=layout.SOURCE,
     resources:
         machine=share(1),
+        **needs("outside"),
     conda:
         lambda w: str(specs.optimum_environment(w.variant))
     log:
@@ -56,6 +58,7 @@ for precision in ("fp32", "bf16", "fp16", "int8", "int4"):
         threads: lambda w: usable_cores() if settings.variants[w.variant].transform else 1
         resources:
             machine=lambda w, threads: share(threads),
+            **needs("variant"),
         log:
             "results/logs/{model}/variants/{variant}.log",
         script:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from assay.measure.cgroups import ROOT, memory_limits
+
 
 def peak_memory_mb() -> float:
     """The most resident memory that this process has held, mapped weights included."""
@@ -18,11 +20,9 @@ def peak_memory_mb() -> float:
     return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def usable_memory_bytes(limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
+def usable_memory_bytes(root: Path = ROOT) -> int:
     """The machine's, or its container's if that has less."""
-    limit = limit_file.read_text().strip() if limit_file.exists() else ""
-    total = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdigit() else total
+    return min([psutil.virtual_memory().total, *memory_limits(root)])
 
 
 def logical_cpus() -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from assay.config import Variant
 from assay.generate.prompts import PROMPTS, Chat
 from assay.generate.sampling import write_samples
+from assay.measure.footprint import sampling_batch
 from assay.model.files import special_tokens
 from assay.model.tokenizer import check_context, check_vocabulary, encode_chat, load_tokenizer
 from assay.model.traced import read_outline
@@ -15,10 +16,6 @@ from assay.runtimes.onnx.session import open_session
 from assay.session import SessionSettings
 from assay.stages.onnx_variant import write_onnx_variant
 from assay.stages.saved_texts import save_texts
-
-# Limits on a batch of samples. A step reads all the weights, so a large model needs rows to share
-# them: its cache may take a quarter of their size.
-_MOST_ROWS, _CACHE_BYTES, _CACHE_SHARE = 32, 400_000_000, 4
 
 
 def sample_texts(
@@ -37,8 +34,7 @@ def sample_texts(
     check_vocabulary(prompts, outline)
     ends = special_tokens(source, "eos")
     check_context(length, outline)
-    room = max(_CACHE_BYTES, outline.parameters // _CACHE_SHARE)
-    batch = min(max(room // (4 * outline.cached_per_token * length), 1), _MOST_ROWS)
+    batch = sampling_batch(outline, length)
     rows: list[list[int]] = []
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".") as scratch:

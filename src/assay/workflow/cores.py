@@ -6,19 +6,18 @@ from pathlib import Path
 
 import psutil
 
+from assay.measure.cgroups import ROOT, core_limits
+
 WHOLE_MACHINE = 100  # of the `machine` resource
 
 
 @cache
-def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+def usable_cores(root: Path = ROOT) -> int:
     """Physical cores that this process may use. `--cores` may promise more than there are."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    if quota_file.exists():
-        quota, period = quota_file.read_text().split()
-        limits += [] if quota == "max" else [int(quota) // int(period)]
-    return max(1, min(limits))
+    return max(1, min(limits + core_limits(root)))
 
 
 def share(threads: int) -> int:

@@ -53,8 +53,8 @@ def check_local(config: Config, where: str) -> None:
     _check_models(config, _at_hand(config), where)
 
 
-def check_hub(config: Config, names: Iterable[str], where: str) -> None:
-    """The models that are about to be downloaded, from their configs alone."""
+def check_hub(config: Config, names: Iterable[str], where: str) -> dict[str, Path]:
+    """The models that are about to be downloaded, from their configs alone. Returns those."""
     fetched = {}
     for name in names:
         if not config.models[name].is_local:
@@ -65,6 +65,7 @@ def check_hub(config: Config, names: Iterable[str], where: str) -> None:
                 fetched[name] = fetch_config(config.models[name])
     if fetched:
         _check_models(config, _at_hand(config) | fetched, where)
+    return fetched
 
 
 def check_options(config: Config, names: Iterable[str], where: str) -> None:

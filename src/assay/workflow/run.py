@@ -18,6 +18,7 @@ from assay.report.rows import Failures, load, summary_row
 from assay.report.tables import write_report, write_summary
 from assay.workflow.engine import Engine, FailedJob
 from assay.workflow.job import failure_in
+from assay.workflow.needs import Needs
 from assay.workflow.preflight import (
     check_conda,
     check_hub,
@@ -47,6 +48,7 @@ class Run:
             self.config = load_config(files, overrides)
             check_local(self.config, self._where)
             self.specs = Specs(self.config, Path(root, "envs"))
+            self.needs = Needs(self.config, self.specs.recipes)
             if self._engine.deploys_with_conda():
                 check_conda(self.config, self._where)
         self._engine.limit_machine()
@@ -70,7 +72,7 @@ class Run:
                 due = to_run("variant", "optimum"), to_run("recipe", "gptqmodel")
                 refuse_undeployed(self.config, *due, self._where)
             check_options(self.config, to_run("variant", *_SESSION_RULES), self._where)
-            check_hub(self.config, to_run("model", "download"), self._where)
+            self.needs.fetched = check_hub(self.config, to_run("model", "download"), self._where)
             check_data_sets(self.config, to_run("purpose", "texts"), self._where)
 
     def finish(self) -> None:

@@ -1,0 +1,177 @@
+"""The memory and the disk space that each rule declares, from the model's size.
+
+Memory is what the kernel cannot take back, so mapped files are left out. The factors are above the
+peaks that were measured from 124M to 7B weights. Snakemake asks again once a job's inputs exist.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from assay import layout
+from assay.artifact import MANIFEST
+from assay.config import Config, Recipe, Variant
+from assay.errors import AssayError
+from assay.measure.footprint import BYTES, sampling_batch
+from assay.model.outline import Outline
+from assay.model.traced import Traced, is_traced, read_outline
+from assay.workflow.specs import SAMPLER
+
+MB = 1e6
+_PYTHON, _TORCH, _FILES = 500 * MB, 1000 * MB, 100 * MB  # whatever the model's size
+# Bytes per weight in a loaded model. Both runtimes repack, and ONNX Runtime widens fp16.
+_LOADED = {
+    "pytorch": {"fp32": 6.0, "bf16": 4.0, "fp16": 4.0},
+    "onnxruntime": {"fp32": 6.0, "fp16": 9.0, "int8": 1.5, "int4": 1.25},
+    "openvino": {"fp32": 6.0, "fp16": 4.0, "int8": 2.0, "int4": 1.25},
+}
+_REWRITTEN = 24.0  # the same in a library that holds the whole float graph
+_STORED = BYTES | {"int8": 1.2, "int4": 0.7}  # with scales and zero points in the smallest groups
+
+
+class Need(NamedTuple):
+    memory: float  # bytes
+    disk: float = _FILES
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """Counts of values."""
+
+    outline: Outline
+    weights: int
+    layer: int  # the largest
+    table: int
+
+    @classmethod
+    def of(cls, outline: Outline) -> "_Sizes":
+        parts = [sum(m.outputs * m.inputs for m in part) for part in outline.parts]
+        return cls(
+            outline, outline.parameters, max(parts[: -len(outline.tables)], default=0), parts[-1]
+        )
+
+    def activations(self, rows: int, length: int) -> int:
+        """Of one call, with attention's scores at up to 64 heads."""
+        return rows * length * (4 * self.outline.widest + 64 * length)
+
+
+class Needs:
+    """A method for each kind of rule, which takes the model's sizes and the job's wildcards."""
+
+    def __init__(self, config: Config, recipes: dict[str, Recipe]) -> None:
+        self._config, self._recipes = config, recipes
+        self.fetched: dict[str, Path] = {}  # the configs of models that are yet to be downloaded
+        self._known: dict[tuple[Path, int], _Sizes] = {}
+
+    def __call__(self, kind: str) -> dict[str, Callable[[Any], int | None]]:
+        """A rule's resources. They are left undeclared while the model's size is unknown."""
+
+        def resource(index: int) -> Callable[[Any], int | None]:
+            def megabytes(wildcards: Any) -> int | None:
+                if kind == "small":
+                    return math.ceil(Need(_TORCH)[index] / MB)
+                if (sizes := self._sizes(wildcards.model)) is None:
+                    return None
+                return math.ceil(getattr(self, kind)(sizes, wildcards)[index] / MB)
+
+            return megabytes
+
+        return {"mem_mb": resource(0), "disk_mb": resource(1)}
+
+    def download(self, sizes: _Sizes, wildcards: Any) -> Need:
+        """transformers may copy a traced model's weights on loading."""
+        held = sizes.weights if isinstance(sizes.outline, Traced) else sizes.table
+        is_local = self._config.models[wildcards.model].is_local
+        return Need(_TORCH + 8 * held, _FILES + (0 if is_local else 4 * sizes.weights))
+
+    def graph(self, sizes: _Sizes, _: Any) -> Need:
+        if isinstance(sizes.outline, Traced):
+            return Need(_TORCH + 4 * MB * len(sizes.outline.matrices))
+        return Need(_PYTHON)
+
+    def texts(self, sizes: _Sizes, wildcards: Any) -> Need:
+        section = self._config.texts[wildcards.purpose]
+        if section.text is not None:
+            return Need(_TORCH)
+        rows = min(sampling_batch(sizes.outline, section.length), section.samples)
+        cache = 4 * sizes.outline.cached_per_token * rows * section.length
+        copies = 3 if isinstance(sizes.outline, Traced) else 1  # each step may copy its cache
+        memory = _TORCH + _LOADED["onnxruntime"]["int8"] * sizes.weights + copies * cache
+        return Need(memory, _FILES + _STORED[f"int{SAMPLER.bits}"] * sizes.weights)
+
+    def quantize(self, sizes: _Sizes, wildcards: Any) -> Need:
+        recipe, outline = self._recipes[wildcards.recipe], sizes.outline
+        disk = (
+            _FILES + _STORED["fp16" if _is_mixed(recipe) else f"int{recipe.bits}"] * sizes.weights
+        )
+        if not recipe.is_calibrated or recipe.method == "gptqmodel":
+            return Need(_PYTHON + 8 * max(sizes.layer, sizes.table), disk)
+        text = self._config.calibration
+        hidden = text.samples * text.length * outline.embedding.inputs
+        working = max(6 * outline.widest**2 + 3 * sizes.layer, 4 * sizes.table)
+        memory = _TORCH + 4 * (working + 4 * hidden + 4096 * outline.vocabulary)
+        return Need(memory, disk + (8 * sizes.weights if recipe.start else 0))
+
+    def outside(self, sizes: _Sizes, _: Any) -> Need:
+        """optimum and gptqmodel."""
+        return Need(2 * _TORCH + _REWRITTEN * sizes.weights, _FILES + 8 * sizes.weights)
+
+    def gptq_checkpoint(self, sizes: _Sizes, _: Any) -> Need:
+        return Need(_PYTHON + 16 * max(sizes.layer, sizes.table), _FILES + 2 * sizes.weights)
+
+    def variant(self, sizes: _Sizes, wildcards: Any) -> Need:
+        variant = self._config.variants[wildcards.variant]
+        if variant.transform:
+            return Need(_TORCH + _REWRITTEN * sizes.weights, _FILES + 8 * sizes.weights)
+        copies = 2 if variant.runtime == "openvino" else 1  # its constants wait in a file
+        stored = _STORED["fp16" if _is_mixed(variant) else variant.precision]
+        disk = _FILES + copies * stored * sizes.weights
+        return Need(_TORCH + 12 * max(sizes.layer, sizes.table), disk)
+
+    def reference(self, sizes: _Sizes, _: Any) -> Need:
+        text, outline = self._config.parity, sizes.outline
+        tokens, at_once = text.samples * text.length, max(1, 1024 // text.length)
+        values = 2 * (sizes.layer + sizes.table) + tokens * outline.embedding.inputs
+        values += (
+            sizes.activations(at_once, text.length) + 2 * at_once * text.length * outline.vocabulary
+        )
+        return Need(_TORCH + 4 * values, _FILES + 4 * tokens * outline.vocabulary)
+
+    def parity(self, sizes: _Sizes, wildcards: Any) -> Need:
+        length = self._config.parity.length
+        logits = 4 * 3 * length * sizes.outline.vocabulary
+        return Need(self._session(sizes, wildcards, 4, length).memory + logits)
+
+    def trial(self, sizes: _Sizes, wildcards: Any) -> Need:
+        length = int(wildcards.sequence) + self._config.benchmark.new_tokens
+        if length > sizes.outline.context:  # it is skipped
+            return Need(_PYTHON)
+        return self._session(sizes, wildcards, int(wildcards.batch), length)
+
+    def _session(self, sizes: _Sizes, wildcards: Any, rows: int, length: int) -> Need:
+        variant = self._config.variants[wildcards.variant]
+        loaded = _LOADED[variant.runtime]["int8" if _is_mixed(variant) else variant.precision]
+        values = 2 * sizes.outline.cached_per_token * rows * length + sizes.activations(
+            rows, length
+        )
+        return Need(_TORCH + loaded * sizes.weights + 4 * values)
+
+    def _sizes(self, name: str) -> _Sizes | None:
+        model, source = self._config.models[name], Path(layout.SOURCE.format(model=name))
+        folder = model.folder if model.is_local else self.fetched.get(name)
+        try:
+            if folder is None or is_traced(folder):
+                folder, key = source, (source, (source / MANIFEST).stat().st_mtime_ns)
+            else:
+                key = folder, 0
+            if key not in self._known:
+                self._known[key] = _Sizes.of(read_outline(folder))
+        except (AssayError, OSError):
+            return None
+        return self._known[key]
+
+
+def _is_mixed(keys: Variant | Recipe) -> bool:
+    return bool(keys.overrides or keys.bits_per_weight)
