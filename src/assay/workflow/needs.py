@@ -65,16 +65,14 @@ class Needs:
         self.fetched: dict[str, Path] = {}  # the configs of models that are yet to be downloaded
         self._known: dict[tuple[Path, int], _Sizes] = {}
 
-    def __call__(self, kind: str) -> dict[str, Callable[[Any], int | None]]:
-        """A rule's resources. They are left undeclared while the model's size is unknown."""
+    def __call__(self, kind: str) -> dict[str, Callable[[Any], int]]:
+        """A rule's resources. While the model's size is unknown, they are a `small` job's."""
 
-        def resource(index: int) -> Callable[[Any], int | None]:
-            def megabytes(wildcards: Any) -> int | None:
-                if kind == "small":
-                    return math.ceil(Need(_TORCH)[index] / MB)
-                if (sizes := self._sizes(wildcards.model)) is None:
-                    return None
-                return math.ceil(getattr(self, kind)(sizes, wildcards)[index] / MB)
+        def resource(index: int) -> Callable[[Any], int]:
+            def megabytes(wildcards: Any) -> int:
+                sizes = None if kind == "small" else self._sizes(wildcards.model)
+                need = getattr(self, kind)(sizes, wildcards) if sizes else Need(_TORCH)
+                return math.ceil(need[index] / MB)
 
             return megabytes
 
