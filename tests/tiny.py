@@ -116,7 +116,7 @@ def write_model(folder, dtype=torch.float32, shard="1GB", edit=None, family="lla
     for name, weight in model.named_parameters():
         values = torch.randn(weight.shape, generator=random)
         is_gain = "norm" in name or ("ln_" in name and name.endswith("weight"))
-        if weight.ndim == 1:
+        if weight.ndim < 2:
             weight.data = values * 0.2 + (is_gain and "gemma" not in family)  # which adds 1
         else:
             weight.data = values * _gain(name) * weight.shape[1] ** -0.5

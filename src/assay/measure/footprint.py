@@ -33,8 +33,8 @@ def least_bytes(variant: Path, point: Point, chosen: Settings) -> float:
         cached = BYTES[activations]
     if not model.tied:  # most of its rows are never read
         weights *= 1 - model.embedding.outputs * model.embedding.inputs / model.parameters
-    tokens = point.batch * (point.sequence + point.new_tokens - 1)
-    cache = model.cached_per_token * tokens * cached
+    cache = point.batch * model.cached(point.sequence + point.new_tokens - 1) * cached
+    computed *= not model.states
     return weights + cache + model.widest * point.batch * point.sequence * computed
 
 
@@ -45,4 +45,4 @@ def sampling_batch(model: Outline, length: int) -> int:
     quarter of their size in int8.
     """
     room = max(_SAMPLING_CACHE_BYTES, model.parameters // 4)
-    return min(max(room // (4 * model.cached_per_token * length), 1), _MOST_SAMPLES)
+    return min(max(room // (4 * model.cached(length)), 1), _MOST_SAMPLES)

@@ -7,15 +7,19 @@ from torch import Tensor
 
 
 class Caller:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, attends: bool = True) -> None:
+        self._attends = attends  # if no layer does, its mask covers only the new tokens
         self._takes = set(signature(model.forward).parameters)
-        # transformers 5 has had two names for it.
-        self._cache = "cache" if "cache" in self._takes else "past_key_values"
+        # transformers 5 has had several names for it.
+        self._cache = next(
+            filter(self._takes.__contains__, ("cache", "cache_params")), "past_key_values"
+        )
 
     def arguments(
         self, tokens: Tensor, mask: Tensor, positions: Tensor, cache: Any, keep: int = 0
     ) -> dict[str, Any]:
         """A model that cannot `keep` only the last logits gives all."""
+        mask = mask if self._attends else mask[:, -tokens.shape[1] :]
         optional = {"position_ids": positions, "logits_to_keep": keep}
         needed = {"input_ids": tokens, "attention_mask": mask, self._cache: cache}
         taken = {name: value for name, value in optional.items() if name in self._takes}

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 PARTS = ("key", "value")
 Caches = dict[tuple[int, str], tuple[int, int]]  # by layer and part: the heads, and their width
+States = dict[tuple[int, str], tuple[int, ...]]  # likewise: the shape for one row
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ class Outline(ABC):
         """Of the layers that have one."""
 
     @property
+    def states(self) -> States:
+        """What recurrent layers keep. A graph that has any takes one token at a time."""
+        return {}
+
+    @property
+    def attends_only(self) -> bool:
+        """Whether each layer keeps keys and values of its own, and nothing else."""
+        return True
+
+    @property
     def rotary_thresholds(self) -> tuple[int, ...]:
         return ()
 
@@ -86,10 +97,10 @@ class Outline(ABC):
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
-    @property
-    def cached_per_token(self) -> int:
-        """Values, in all layers together."""
-        return sum(map(math.prod, self.caches.values()))
+    def cached(self, length: int) -> int:
+        """How many values all layers together keep for a row of so many tokens."""
+        per_token = sum(map(math.prod, self.caches.values()))
+        return length * per_token + sum(map(math.prod, self.states.values()))
 
     @property
     def widest(self) -> int:

@@ -15,17 +15,16 @@ from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
-    DynamicCache,
 )
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from assay.artifact import write_record
 from assay.errors import AssayError, describe
 from assay.model.assembled import CONVERTED, PLACES, Finder
+from assay.model.caching import held_in, is_known
 from assay.model.calling import Caller
 from assay.model.hollow import hollow_model
 from assay.model.json_file import read_json
-from assay.model.outline import Linear
+from assay.model.outline import PARTS, Linear
 from assay.model.pickled import TYPES, as_array
 from assay.model.plain import make_plain
 from assay.model.tensors import FLOATS, Tensors
@@ -62,6 +61,9 @@ def write_outline(folder: Path, own_code: bool) -> Traced:
     """`folder` has the model's files, and gains its outline and its tensors' places."""
     stored = Tensors(folder)
     loaded = _load(folder, stored, own_code)
+    passed_over = {path for path, one in loaded.named_modules() if isinstance(one, nn.Linear)}
+    for path in passed_over:  # their weights may be used, but not by a call
+        loaded.get_submodule(path).register_forward_hook(lambda *_, p=path: passed_over.discard(p))
     logits, cache, used = _run(loaded)
     hollow = hollow_model(folder, own_code)
     views = {name: view for name, view in make_plain(hollow).items() if view.of in used}
@@ -83,7 +85,8 @@ def write_outline(folder: Path, own_code: bool) -> Traced:
     for path, module in hollow.named_modules():
         # A router is small, and its rounding would choose other experts.
         may_route = hasattr(hollow.get_submodule(path.rpartition(".")[0]), "experts")
-        if isinstance(module, nn.Linear) and f"{path}.weight" in shapes and not may_route:
+        is_called = isinstance(module, nn.Linear) and path not in passed_over
+        if is_called and f"{path}.weight" in shapes and not may_route:
             layers[tuple(re.findall(r"\.(\d+)\.", path)[:1])].append(matrix(path))
     config = loaded.config.get_text_config()
     outline = Traced(
@@ -94,8 +97,13 @@ def write_outline(folder: Path, own_code: bool) -> Traced:
         head=tables[head],
         layers=list(layers.values()),
         others=shapes,
-        cache_shapes=[[list(t.shape[1::2]) for t in (c.keys, c.values)] for c in cache.layers],
-        sliding_window=next((c.sliding_window for c in cache.layers if c.is_sliding), None),
+        cache_shapes=[
+            {p: list(t.shape[1 :: 2 if p in PARTS else 1]) for p, t in held_in(layer).items()}
+            for layer in cache.layers
+        ],
+        sliding_window=next(
+            filter(None, (getattr(c, "sliding_window", 0) for c in cache.layers)), None
+        ),
     )
     if (share := sum(map(math.prod, shapes.values())) / outline.parameters) > 0.1:
         warn(f"{share:.0%} of the model's weights are in no linear layer, and will stay in fp32.")
@@ -164,21 +172,19 @@ def _run(model: Any) -> tuple[torch.Tensor, Any, set[str]]:
     if model.get_output_embeddings() is None or max(earlier) > last / 100:
         raise not_causal(f"{name}, which lets a token see later ones,")
     cache = caller.cache_in(output)
-    if type(cache) is not DynamicCache or not cache.layers or not all(map(_is_plain, cache.layers)):
+    if not is_known(cache) or not all(map(_has_plain_heads, cache.layers)):
         raise AssayError(
-            f"{name} does not keep just keys and values in each layer, as the traced exporter "
-            "needs. Use a model without recurrent, convolution or cross-attention layers."
+            f"{name} keeps a kind of cache that the traced exporter does not know. Use a model "
+            "whose layers keep keys and values, or transformers' usual recurrent states."
         )
     state = model.state_dict(keep_vars=True)
     needed = {n for n, t in state.items() if id(t) in watch.seen or not isinstance(t, nn.Parameter)}
     return output.logits, cache, needed
 
 
-def _is_plain(layer: Any) -> bool:
-    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and all(
-        tensor is not None and tensor.ndim == 4 and tensor.shape[::2] == _TOKENS.shape
-        for tensor in (layer.keys, layer.values)
-    )
+def _has_plain_heads(layer: Any) -> bool:
+    tensors = [tensor for part, tensor in held_in(layer).items() if part in PARTS]
+    return all(tensor.ndim == 4 and tensor.shape[::2] == _TOKENS.shape for tensor in tensors)
 
 
 def _path_of(model: nn.Module, wanted: nn.Module) -> str:

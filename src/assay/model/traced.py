@@ -10,7 +10,7 @@ from assay.model.families import FAMILIES
 from assay.model.files import OUTLINE
 from assay.model.json_file import read_json
 from assay.model.originals import ORIGINALS
-from assay.model.outline import PARTS, Caches, Linear, Outline
+from assay.model.outline import PARTS, Caches, Linear, Outline, States
 from assay.model.packing import IN_CONFIG, SETTINGS
 
 OWN_CODE = "runs_own_code"  # in a manifest, which unlike any file of the model's is the user's word
@@ -24,7 +24,7 @@ class Traced(Outline):
 
     layers: list[list[Linear]]
     others: dict[str, list[int]]  # the shapes of the tensors that stay float
-    cache_shapes: list[list[list[int]]]  # by layer and part
+    cache_shapes: list[dict[str, list[int]]]  # by layer and part, without the rows and the tokens
     sliding_window: int | None
 
     @property
@@ -38,11 +38,20 @@ class Traced(Outline):
 
     @property
     def caches(self) -> Caches:
-        return {
-            (layer, part): (heads, width)
-            for layer, pair in enumerate(self.cache_shapes)
-            for part, (heads, width) in zip(PARTS, pair, strict=True)
-        }
+        return {key: (s[0], s[1]) for key, s in self._kept.items() if key[1] in PARTS}
+
+    @property
+    def states(self) -> States:
+        return {key: shape for key, shape in self._kept.items() if key[1] not in PARTS}
+
+    @property
+    def attends_only(self) -> bool:
+        return all(tuple(layer) == PARTS for layer in self.cache_shapes)
+
+    @property
+    def _kept(self) -> States:
+        layers = enumerate(self.cache_shapes)
+        return {(n, part): tuple(shape) for n, layer in layers for part, shape in layer.items()}
 
     @property
     def window(self) -> int | None:

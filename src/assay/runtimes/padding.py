@@ -1,10 +1,13 @@
 """Left padding, for runtimes whose cache grows by the same width in every row."""
 
 from abc import abstractmethod
+from collections import deque
 
 import numpy as np
 from numpy.typing import NDArray
 
+from assay.errors import AssayError
+from assay.model.outline import Outline
 from assay.session import Logits, Rows, Session, SessionSettings
 
 Integers = NDArray[np.int64]
@@ -13,9 +16,10 @@ Integers = NDArray[np.int64]
 class LeftPaddedSession(Session):
     """Keeps the mask over the cache, so that each row's newest token is in the last column."""
 
-    def __init__(self, settings: SessionSettings, window: int | None) -> None:
+    def __init__(self, settings: SessionSettings, outline: Outline) -> None:
         super().__init__(settings)
-        self._window = window
+        self._window, self._is_recurrent = outline.window, bool(outline.states)
+        self._steps = self._is_recurrent  # a graph with states takes one token at a time
         self._mask: Integers = np.zeros((0, 0), np.int64)  # [batch, cached columns]
 
     def reset(self) -> None:
@@ -23,6 +27,8 @@ class LeftPaddedSession(Session):
         self._clear_cache()
 
     def truncate(self, length: int) -> None:
+        if self._is_recurrent and 0 < length < max(self.lengths, default=0):
+            raise AssayError("a recurrent model cannot forget its last tokens. Reset it instead.")
         super().truncate(length)
         if self.lengths:
             kept = self._mask * (self._mask.cumsum(axis=1) <= length)
@@ -40,11 +46,24 @@ class LeftPaddedSession(Session):
             positions[index, -len(row) :] = range(cached, cached + len(row))
         if self.lengths:
             mask = np.concatenate([self._mask, mask], axis=1)
-        if self._window and mask.shape[1] > self._window and (np.diff(mask) < 0).any():
-            raise ValueError("a sliding window would count the padding within a row; reset first")
-        logits = self._forward(tokens, mask, positions, width if all_positions else 1)
+        slides = self._window and mask.shape[1] > self._window
+        if (slides or (self._is_recurrent and not self._steps)) and (np.diff(mask) < 0).any():
+            raise ValueError(
+                "a window or a state would count the padding within a row; reset first"
+            )
+        forward = self._one_by_one if self._steps else self._forward
+        logits = forward(tokens, mask, positions, width if all_positions else 1)
         self._mask = mask
         return logits
+
+    def _one_by_one(
+        self, tokens: Integers, mask: Integers, positions: Integers, keep: int
+    ) -> Logits:
+        width, kept = tokens.shape[1], deque[Logits](maxlen=keep)
+        for at in range(width):
+            seen = np.ascontiguousarray(mask[:, : mask.shape[1] - width + at + 1])
+            kept.append(self._forward(tokens[:, [at]], seen, positions[:, [at]], 1).copy())
+        return np.concatenate(kept, axis=1)
 
     def _unpad(self, logits: Logits, length: int) -> Logits:
         return logits[-length:].copy()

@@ -27,7 +27,12 @@ def write_foreign_variant(variant: Variant, source: Path, made: Path, output: Pa
         from assay.runtimes.openvino.foreign import inspect_graph
 
     graph = find_graph(made, variant.runtime)
-    foreign = inspect_graph(graph, read_outline(source))
+    if not (outline := read_outline(source)).attends_only:
+        raise AssayError(
+            "another tool's graph runs only if every layer keeps keys and values, and this "
+            "model's do not. Leave path and exporter out."
+        )
+    foreign = inspect_graph(graph, outline)
     if foreign.precision is None:
         raise AssayError(f"{graph} has weights of no precision that llm-assay knows. Use another.")
     if variant.precision != foreign.precision:

@@ -94,7 +94,7 @@ class Needs:
         if section.text is not None:
             return Need(_TORCH)
         rows = min(sampling_batch(sizes.outline, section.length), section.samples)
-        cache = 4 * sizes.outline.cached_per_token * rows * section.length
+        cache = 4 * rows * sizes.outline.cached(section.length)
         copies = 3 if isinstance(sizes.outline, Traced) else 1  # each step may copy its cache
         memory = _TORCH + _LOADED["onnxruntime"]["int8"] * sizes.weights + copies * cache
         return Need(memory, _FILES + _STORED[f"int{SAMPLER.bits}"] * sizes.weights)
@@ -151,9 +151,7 @@ class Needs:
     def _session(self, sizes: _Sizes, wildcards: Any, rows: int, length: int) -> Need:
         variant = self._config.variants[wildcards.variant]
         loaded = _LOADED[variant.runtime]["int8" if _is_mixed(variant) else variant.precision]
-        values = 2 * sizes.outline.cached_per_token * rows * length + sizes.activations(
-            rows, length
-        )
+        values = 2 * rows * sizes.outline.cached(length) + sizes.activations(rows, length)
         return Need(_TORCH + loaded * sizes.weights + 4 * values)
 
     def _sizes(self, name: str) -> _Sizes | None:

@@ -18,14 +18,16 @@ from assay.session import Logits, SessionSettings
 class GrowingCacheSession(LeftPaddedSession):
     def __init__(self, folder: Path, settings: SessionSettings) -> None:
         self._outline = read_outline(folder)
-        super().__init__(settings, self._outline.window)
+        super().__init__(settings, self._outline)
         if settings.chosen.prompt_chunk:
             raise AssayError("prompt_chunk needs a graph with GroupQueryAttention. Leave it out.")
         self._folder, self._settings = folder, settings
         self._foreign, self._file = read_manifest(folder).get("graph"), ""
         self._load(all_positions=False)
-        self._shapes = {interface.past(*part): s for part, s in self._outline.caches.items()}
-        self._outputs = [interface.LOGITS, *(interface.present(*p) for p in self._outline.caches)]
+        shapes = {key: (heads, 0, width) for key, (heads, width) in self._outline.caches.items()}
+        self._shapes = {interface.past(*k): s for k, s in (shapes | self._outline.states).items()}
+        parts = (*self._outline.caches, *self._outline.states)
+        self._outputs = [interface.LOGITS, *(interface.present(*part) for part in parts)]
         self._past: list[Any] = []
 
     def describe(self) -> dict[str, str]:
@@ -35,12 +37,7 @@ class GrowingCacheSession(LeftPaddedSession):
         self._load(all_positions=keep > 1)
         if keep == 1 or self._gives_all:
             return self._call(tokens, mask, positions)[:, -keep:].astype(np.float32, copy=False)
-        cached = mask.shape[1] - keep
-        columns = [
-            self._forward(tokens[:, [at]], mask[:, : cached + at + 1], positions[:, [at]], 1)
-            for at in range(keep)
-        ]
-        return np.concatenate(columns, axis=1)
+        return self._one_by_one(tokens, mask, positions, keep)
 
     def _load(self, all_positions: bool) -> None:
         file, self._gives_all = graph_for(self._foreign, all_positions)
@@ -50,7 +47,7 @@ class GrowingCacheSession(LeftPaddedSession):
             self._types = {port.name: TYPES[port.type] for port in self.native.get_inputs()}
 
     def _call(self, tokens: Integers, mask: Integers, positions: Integers) -> Any:
-        past = self._past or [np.empty((len(tokens), n, 0, w)) for n, w in self._shapes.values()]
+        past = self._past or [np.zeros((len(tokens), *shape)) for shape in self._shapes.values()]
         known = {
             interface.INPUT_IDS: tokens,
             interface.ATTENTION_MASK: mask,

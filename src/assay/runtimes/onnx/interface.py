@@ -9,10 +9,11 @@ ATTENTION_MASK = "attention_mask"
 POSITION_IDS = "position_ids"  # the portable graph, and most other tools'
 USE_CACHE_BRANCH = "use_cache_branch"  # optimum's merged graphs
 LOGITS = "logits"
+PAST = "past_key_values"
 
 
 def past(layer: int | str, part: str) -> str:
-    return f"past_key_values.{layer}.{part}"
+    return f"{PAST}.{layer}.{part}"
 
 
 def present(layer: int | str, part: str) -> str:

@@ -47,7 +47,7 @@ def load(graph: Path, settings: SessionSettings) -> Any:
 
 def describe(session: Any, folder: Path, settings: SessionSettings) -> dict[str, str]:
     manifest, provider = read_manifest(folder), PROVIDERS[settings.device]
-    cache = next(port for port in session.get_inputs() if port.name == interface.past(0, "key"))
+    cache = next(port for port in session.get_inputs() if port.name.startswith(interface.PAST))
     fp16 = TYPES[cache.type] is np.float16
     described = {"provider": provider, "cache_precision": "fp16" if fp16 else "fp32"}
     if "graph" in manifest:

@@ -13,10 +13,10 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from onnxscript import opset23 as op
 from torch import Tensor, nn
 from torch.func import functional_call
-from transformers import DynamicCache
 
 from assay.errors import AssayError, describe
 from assay.model.assembled import Assembled
+from assay.model.caching import fill, held_in, new_cache
 from assay.model.calling import Caller
 from assay.model.hollow import hollow_model, load_buffers
 from assay.model.outline import Outline
@@ -36,21 +36,28 @@ def trace(source: Path, outline: Outline) -> ir.Model:
     make_plain(model)
     if outline.tied:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
-    tokens, mask = (torch.ones(_BATCH, n, dtype=torch.int64) for n in (_NEW, _PAST + _NEW))
-    positions = torch.arange(_PAST, _PAST + _NEW).repeat(_BATCH, 1)
+    new = 1 if outline.states else _NEW  # recurrent layers loop over a prompt in Python
+    tokens, mask = (torch.ones(_BATCH, n, dtype=torch.int64) for n in (new, _PAST + new))
+    positions = torch.arange(_PAST, _PAST + new).repeat(_BATCH, 1)
     past = [torch.zeros(_BATCH, heads, _PAST, width) for heads, width in outline.caches.values()]
+    past += [torch.zeros(_BATCH, *shape) for shape in outline.states.values()]
     weights = [torch.empty(shape) for shape in outline.shapes.values()]  # never touched
+
+    per_token = {0: BATCH} if outline.states else {0: BATCH, 1: LENGTH}
     ports = {
-        interface.INPUT_IDS: {0: BATCH, 1: LENGTH},
+        interface.INPUT_IDS: per_token,
         interface.ATTENTION_MASK: {0: BATCH, 1: TOTAL},
-        interface.POSITION_IDS: {0: BATCH, 1: LENGTH},
-    } | {interface.past(*part): {0: BATCH, 2: PAST} for part in outline.caches}
-    results = {interface.LOGITS: {0: BATCH, 1: LENGTH}}
-    results |= {interface.present(*part): {0: BATCH, 2: TOTAL} for part in outline.caches}
+        interface.POSITION_IDS: per_token,
+    }
+    results = {interface.LOGITS: per_token}
+    for key in (*outline.caches, *outline.states):
+        grows = key in outline.caches
+        ports[interface.past(*key)] = {0: BATCH, 2: PAST} if grows else {0: BATCH}
+        results[interface.present(*key)] = {0: BATCH, 2: TOTAL} if grows else {0: BATCH}
     axes = [dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in ports.values()]
     try:
         program = torch.export.export(
-            _Decoder(model, list(outline.shapes)).eval(),
+            _Decoder(model, outline).eval(),
             (tokens, mask, positions, past, weights),
             dynamic_shapes=(*axes[:3], axes[3:], [None] * len(weights)),
             strict=False,
@@ -75,10 +82,13 @@ def trace(source: Path, outline: Outline) -> ir.Model:
 
 
 class _Decoder(nn.Module):
-    def __init__(self, model: Any, names: list[str]) -> None:
+    def __init__(self, model: Any, outline: Outline) -> None:
         super().__init__()
-        self._parts = model, Caller(model)  # in a tuple, its parameters are not exported
-        self._names = names
+        self._parts = (
+            model,
+            Caller(model, bool(outline.caches)),
+        )  # in a tuple, its parameters are not exported
+        self._outline = outline
 
     def forward(
         self,
@@ -88,13 +98,17 @@ class _Decoder(nn.Module):
         past: Sequence[Tensor],
         weights: Sequence[Tensor],
     ) -> tuple[Tensor, ...]:
-        (model, caller), cache = self._parts, DynamicCache()
-        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            cache.update(keys, values, layer)
-            cache.layers[layer].keys, cache.layers[layer].values = keys, values  # not copies
-        named = dict(zip(self._names, weights, strict=True))
+        (model, caller), outline = self._parts, self._outline
+        cache = new_cache(model, outline)
+        before = dict(zip((*outline.caches, *outline.states), past, strict=True))
+        fill(cache, before)
+        named = dict(zip(outline.shapes, weights, strict=True))
         output = functional_call(model, named, (), caller.arguments(tokens, mask, positions, cache))
-        return output.logits, *(t for layer in cache.layers for t in (layer.keys, layer.values))
+        after = {(layer, part): held_in(cache.layers[layer])[part] for layer, part in before}
+        for key, shape in outline.states.items():  # padding must leave no trace in them
+            is_real = mask[:, -1].bool().view(-1, *[1] * len(shape))
+            after[key] = torch.where(is_real, after[key], before[key])
+        return output.logits, *after.values()
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:

@@ -53,7 +53,7 @@ class StatefulAttention:
 
     def _cached(self, new: ov.Node, layer: int, part: str) -> ov.Node:
         """The state with `new` appended, which also becomes the next call's state."""
-        shape = self._model.kv_heads, self._model.head_dim
+        shape = self._model.kv_heads, -1, self._model.head_dim
         past, variable = read_state(layer, part, shape, self._batch, self._beams)
         present = ops.concat([past, new], axis=2)
         self.assignments.append(ops.assign(present, variable))

@@ -35,7 +35,8 @@ def convert_model(graph: Path, checkpoint: Checkpoint, spool: Spool, fp16: bool)
 
     beams, assignments = parameter("beam_idx", [-1], ov.Type.i32), []
     batch = dimensions(inputs["input_ids"], [0])
-    for (layer, part), shape in outline.caches.items():
+    growing = {key: (heads, -1, width) for key, (heads, width) in outline.caches.items()}
+    for (layer, part), shape in (growing | outline.states).items():
         past, variable = read_state(layer, part, shape, batch, beams)
         _redirect(inputs[f"past_key_values.{layer}.{part}"], past)
         present = outputs[f"present.{layer}.{part}"].get_source_output()

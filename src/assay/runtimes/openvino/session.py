@@ -25,7 +25,7 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
     compiler = Compiler(folder, settings)
     pin_frequencies(compiler.model, settings.capacity)
     if lack or chosen.paged_attention is False:
-        return StatefulSession(compiler, settings, model.window)
+        return StatefulSession(compiler, settings, model)
     return PagedSession(compiler, settings)
 
 

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import openvino as ov
 
+from assay.model.outline import Outline
 from assay.runtimes.openvino.compiler import Compiler
 from assay.runtimes.openvino.kernels import count_kernels
 from assay.runtimes.openvino.last_logits import KEPT, gather_kept
@@ -13,9 +14,10 @@ from assay.session import Logits, SessionSettings
 
 
 class StatefulSession(LeftPaddedSession):
-    def __init__(self, compiler: Compiler, settings: SessionSettings, window: int | None) -> None:
-        super().__init__(settings, window)
-        gather_kept(compiler.model, axis=1)
+    def __init__(self, compiler: Compiler, settings: SessionSettings, outline: Outline) -> None:
+        super().__init__(settings, outline)
+        if not self._steps:
+            gather_kept(compiler.model, axis=1)
         self._compiled = compiler.compile(compiler.model)
         self._described, self.load_times = compiler.described, compiler.times
         self._inputs = {name for port in self._compiled.inputs for name in port.names}

@@ -27,6 +27,8 @@ class CompiledSession(PyTorchSession):
                 "torch.compile found no C++ compiler. Install g++, or name one in CXX."
             ) from None
         super().__init__(folder, settings)
+        if not self._outline.attends_only:
+            raise AssayError("compile needs keys and values in every layer. Leave it out.")
         self._shape = (0, 0)  # the cache's rows and columns
         # Freezing makes the weights constants, which Inductor then repacks for its kernels.
         self._step = torch.compile(
@@ -55,7 +57,7 @@ class CompiledSession(PyTorchSession):
             return step(*map(torch.from_numpy, (tokens, whole, positions)), keep=keep).numpy()
 
     def _allocate(self, batch: int, columns: int) -> None:
-        layers = [StaticLayer(columns) for _ in range(self._layers)]
+        layers = [StaticLayer(columns) for _ in range(len(self._outline.caches) // 2)]
         if self.lengths:
             for new, old in zip(layers, self._cache.layers, strict=True):
                 held = slice(int(old.cumulative_length))

@@ -9,11 +9,11 @@ from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
-    DynamicCache,
 )
 
 from assay.artifact import read_manifest
 from assay.model.architecture import Architecture
+from assay.model.caching import new_cache
 from assay.model.calling import Caller
 from assay.model.families import FAMILIES
 from assay.model.long_texts import adapt
@@ -28,8 +28,9 @@ _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 class PyTorchSession(LeftPaddedSession):
     def __init__(self, folder: Path, settings: SessionSettings) -> None:
-        outline = read_outline(folder)
-        super().__init__(settings, outline.window)
+        self._outline = outline = read_outline(folder)
+        super().__init__(settings, outline)
+        self._steps = False
         torch.set_num_threads(settings.threads)
         self._precision: str = read_manifest(folder)["settings"]["precision"]
         start = time.perf_counter()
@@ -40,11 +41,10 @@ class PyTorchSession(LeftPaddedSession):
             trust_remote_code=runs_own_code(folder),
         ).eval()
         self.load_times["read_ms"] = (time.perf_counter() - start) * 1000
-        self._caller, self._layers = Caller(self._model), len(outline.caches) // 2
+        self._caller = Caller(self._model, bool(outline.caches))
         if isinstance(outline, Architecture):
             adapt(self._model, outline, self.capacity)
-        # Given the config, it would drop what leaves a window, and could not be truncated.
-        self._cache: Any = DynamicCache()
+        self._cache: Any = new_cache(self._model, outline)
 
     def describe(self) -> dict[str, str]:
         attention = self._model.config._attn_implementation
@@ -63,7 +63,7 @@ class PyTorchSession(LeftPaddedSession):
         return self._model(**arguments).logits[:, -keep:].float()
 
     def _clear_cache(self) -> None:
-        self._cache = DynamicCache()
+        self._cache = new_cache(self._model, self._outline)
 
     def _crop_cache(self, columns: int, cached: int) -> None:
         with torch.inference_mode():

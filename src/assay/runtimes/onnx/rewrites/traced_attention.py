@@ -22,6 +22,8 @@ _SWAP = [0, 2, 1, 3]
 
 def with_fused_attention(model: ir.Model, outline: Outline) -> ir.Model | None:
     """A copy. The session keeps one kind of cache, so it is all layers or none."""
+    if not outline.attends_only:
+        return None
     model = model.clone()
     graph, build = model.graph, Builder(model.graph)
     attention = nodes(graph, "Attention")
