@@ -45,11 +45,12 @@ def exact_logits(folder, row):
         return load(folder, activation_group_size=0, cache_precision="fp32").feed_all([row])[0]
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(folder, Path(scratch, "copy"))
-        model = onnx.load(copy / "model.onnx", load_external_data=False)
-        for attribute in (a for node in model.graph.node for a in node.attribute):
-            if attribute.name == "accuracy_level":
-                attribute.i = 1
-        (copy / "model.onnx").write_bytes(model.SerializeToString())
+        for path in copy.glob("*.onnx"):
+            model = onnx.load(path, load_external_data=False)
+            for attribute in (a for node in model.graph.node for a in node.attribute):
+                if attribute.name == "accuracy_level":
+                    attribute.i = 1
+            path.write_bytes(model.SerializeToString())
         return load(copy).feed_all([row])[0]
 
 

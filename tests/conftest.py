@@ -13,11 +13,14 @@ settings.load_profile("seeded")
 def builds_of(tmp_path_factory):
     from builds import Builds
     from tiny import FAMILY_MODELS, MODELS, write_model
+    from traced import TRACED_MODELS
 
     @cache
     def make(name):
         root = tmp_path_factory.mktemp(name)
-        return Builds(write_model(root / "model", **(MODELS | FAMILY_MODELS)[name]), root)
+        return Builds(
+            write_model(root / "model", **(MODELS | FAMILY_MODELS | TRACED_MODELS)[name]), root
+        )
 
     return make
 

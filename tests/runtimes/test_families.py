@@ -13,9 +13,9 @@ from assay.stages.gptq_checkpoint import write_gptq_checkpoint
 from assay.stages.tokens import LOGITS, read_tokens
 
 from builds import BUILT, Builds, dequantized, exact_logits, exported_logits, load
+from paths import ROWS, check_every_path, close
 from tiny import FAMILY_MODELS, oracle
 
-ROWS = np.random.default_rng(0).integers(256, size=(3, 64)).tolist()
 SESSIONS = {
     "onnxruntime": ("onnxruntime", {}),
     "onnxruntime-chunked": ("onnxruntime", {"prompt_chunk": 7}),
@@ -23,10 +23,6 @@ SESSIONS = {
     "openvino-stateful": ("openvino", {"paged_attention": False}),
     "pytorch": ("pytorch", {}),
 }
-
-
-def close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=3e-4, rtol=0)
 
 
 @pytest.fixture(scope="module", params=FAMILY_MODELS)
@@ -46,15 +42,7 @@ def test_every_family_has_a_model():
 @pytest.mark.parametrize("kind", SESSIONS)
 def test_the_prompt_the_cache_and_a_ragged_batch(model, expected, kind):
     runtime, chosen = SESSIONS[kind]
-    session = load(model.variant(runtime, "fp32"), **chosen)
-    close(session.feed_all(ROWS[:1])[0], expected[0])
-    for lengths, steps in (([3], 61), ([50, 1, 25], 14)):
-        session.reset()
-        rows = [row[:length] for row, length in zip(ROWS, lengths, strict=False)]
-        for step in range(steps):
-            ends = [length + step for length in lengths]
-            close(session.feed(rows), [expected[n][end - 1] for n, end in enumerate(ends)])
-            rows = [ROWS[n][end : end + 1] for n, end in enumerate(ends)]
+    check_every_path(load(model.variant(runtime, "fp32"), **chosen), expected)
 
 
 @pytest.mark.parametrize("kind", SESSIONS)

@@ -48,9 +48,7 @@ class LeftPaddedSession(Session):
             mask = np.concatenate([self._mask, mask], axis=1)
         slides = self._window and mask.shape[1] > self._window
         if (slides or (self._is_recurrent and not self._steps)) and (np.diff(mask) < 0).any():
-            raise ValueError(
-                "a window or a state would count the padding within a row; reset first"
-            )
+            raise ValueError("a sliding window or a state would count padding within a row")
         forward = self._one_by_one if self._steps else self._forward
         logits = forward(tokens, mask, positions, width if all_positions else 1)
         self._mask = mask

@@ -1,0 +1,156 @@
+"""Traced models on each runtime, against transformers' forward pass."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from assay.artifact import read_manifest
+from assay.config import Recipe
+from assay.errors import AssayError
+from assay.model.assembled import Assembled
+from assay.model.checkpoint import Checkpoint
+from assay.model.hollow import hollow_model, stream_weights
+from assay.model.traced import read_outline
+from assay.runtimes.onnx.graph import Builder, nodes
+from assay.runtimes.onnx.rewrites.traced_attention import with_fused_attention
+from assay.stages.tokens import LOGITS, read_tokens
+
+from builds import BUILT, Builds, exact_logits, load
+from paths import ROWS, check_every_path, close
+from tiny import oracle
+from traced import SURVEYED, USUAL
+
+EVERY = [*USUAL, *(pytest.param(name, marks=pytest.mark.survey) for name in SURVEYED)]
+expected_of = cache(lambda source: oracle(source, ROWS))
+
+
+@pytest.fixture
+def model(builds_of, name):
+    return builds_of(f"traced-{name}")
+
+
+@pytest.mark.parametrize("runtime", [*BUILT, "pytorch"])
+@pytest.mark.parametrize("name", EVERY)
+def test_the_prompt_the_cache_and_a_ragged_batch(model, runtime):
+    check_every_path(load(model.variant(runtime, "fp32")), expected_of(model.source))
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_the_streamed_reference_is_the_whole_models(model):
+    reference = model.reference()
+    close(np.load(reference / LOGITS), oracle(model.source, read_tokens(reference).tolist()))
+
+
+@pytest.mark.parametrize("runtime", BUILT)
+@pytest.mark.parametrize("name", EVERY)
+def test_both_runtimes_compute_with_exactly_the_quantized_weights(model, runtime):
+    checkpoint = Checkpoint(model.weights(Recipe(method="rtn", bits=4)))
+    whole = AutoModelForCausalLM.from_pretrained(
+        model.source, dtype=torch.float32, attn_implementation="eager"
+    ).requires_grad_(False)
+    for matrix in checkpoint.outline.matrices:
+        values = torch.from_numpy(checkpoint.floats(matrix.weight))
+        path, is_expert, rest = matrix.name.partition(".each.")
+        module, (number, _, part) = whole.get_submodule(path), rest.partition(".")
+        target = getattr(module, part)[int(number)] if is_expert else module.weight
+        is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+        target.copy_(values.T if is_transposed else values)
+    expected = whole(torch.tensor(ROWS[:1])).logits[0].numpy()
+    assert np.abs(expected - expected_of(model.source)[0]).max() > 0.01
+    close(exact_logits(model.variant(runtime, "int4"), ROWS[0]), expected)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
+@pytest.mark.parametrize("runtime", BUILT)
+@pytest.mark.parametrize("name", USUAL)
+def test_each_precision_is_smaller_and_within_its_limits(model, runtime, precision):
+    folder = model.variant(runtime, precision)
+    assert model.breaches(load(folder), precision) == []
+    manifest, full = read_manifest(folder), read_manifest(model.variant(runtime, "fp32"))
+    saved = (full["size_bytes"] - manifest["size_bytes"]) / manifest["parameters"]
+    assert saved > {"fp16": 1.7, "int8": 2.5, "int4": 2.9}[precision]
+    assert manifest["exporter"] == "traced"
+
+
+@pytest.mark.parametrize("name", USUAL)
+def test_the_graph_is_standard_and_holds_no_weight_and_no_path(model):
+    graph = model.exported() / "model.onnx"
+    onnx.checker.check_model(graph, full_check=True)
+    assert sum(t.ByteSize() for t in onnx.load(graph).graph.initializer) < 10_000
+    assert b"site-packages" not in graph.read_bytes()
+    weights = [path for path in model.source.iterdir() if path.suffix == ".safetensors"]
+    assert all(path.is_symlink() for path in weights)
+
+
+@pytest.mark.parametrize(("name", "fused"), [("gpt2", 2), ("mixtral", 2), ("bloom", 0)])
+def test_attention_is_fused_where_its_mask_is_causal(model, fused):
+    assert read_manifest(model.optimized())["fusions"]["grouped_query_attention"] == fused
+
+
+@pytest.mark.parametrize("name", ["gpt2"])
+@pytest.mark.parametrize("damage", ["another mask", "reads the cache's length"])
+def test_attention_that_would_change_is_not_fused(model, damage):
+    graph = ir.load(model.exported() / "model.onnx")
+    build, attention = Builder(graph.graph), nodes(graph.graph, "Attention")[0]
+    if damage == "another mask":
+        mask = build.op("Or", attention.inputs[3], build.op("Not", attention.inputs[3]))
+        mask.dtype = ir.DataType.BOOL
+        attention.replace_input_with(3, mask)
+    else:
+        graph.graph.outputs.append(build.op("Shape", graph.graph.inputs[3], start=2, end=3))
+    graph.graph.sort()
+    assert with_fused_attention(graph, read_outline(model.source)) is None
+
+
+@pytest.mark.parametrize("name", ["mixtral"])
+def test_each_expert_is_quantized_and_the_router_is_not(model):
+    outline = read_outline(model.source)
+    assert sum(".experts." in matrix.name for matrix in outline.matrices) == 2 * 4 * 2
+    assert "model.layers.0.mlp.gate.weight" in outline.vectors
+
+
+@pytest.mark.parametrize("name", ["mixtral"])
+def test_the_reference_holds_one_layer_at_a_time(model):
+    hollow, held = hollow_model(model.source, own_code=False), []
+    stream_weights(hollow, Assembled(model.source))
+    layers = hollow.model.layers
+
+    def count(*_):
+        held.append([any(w.stride(-1) for w in layer.parameters()) for layer in layers])
+
+    for module in (layers[0].mlp, layers[1].mlp, hollow.lm_head):
+        module.register_forward_hook(count)
+    hollow(torch.tensor(ROWS[:1]))
+    assert held == [[True, False], [False, True], [False, False]]
+
+
+@pytest.mark.parametrize("runtime", [*BUILT, "pytorch"])
+def test_truncation_works_unless_there_is_a_state(builds_of, runtime):
+    plain, recurrent = (builds_of(f"traced-{name}") for name in ("bloom", "jamba"))
+    session = load(plain.variant(runtime, "fp32"))
+    session.feed([ROWS[0][:9] + ROWS[1][:9]])
+    session.truncate(9)
+    close(session.feed([ROWS[0][9:12]])[0], expected_of(plain.source)[0][11])
+    session = load(recurrent.variant(runtime, "fp32"))
+    session.feed([ROWS[0][:9]])
+    with pytest.raises(AssayError, match="cannot forget"):
+        session.truncate(5)
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("runtime", BUILT)
+def test_gpt2_is_within_the_limits(tmp_path_factory, runtime):
+    builds = _gpt2(tmp_path_factory)
+    for precision in ("fp32", "fp16", "int8", "int4"):
+        assert builds.breaches(load(builds.variant(runtime, precision)), precision) == []
+
+
+@cache
+def _gpt2(factory):
+    return Builds("openai-community/gpt2", factory.mktemp("gpt2"))

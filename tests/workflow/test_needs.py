@@ -1,0 +1,72 @@
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+from size.checkpoints import llama_2_7b
+
+from assay.config import Config
+from assay.workflow.needs import Needs
+from assay.workflow.specs import Specs
+
+from tiny import ROOT
+
+VARIANTS = {
+    "rtn": {"runtime": "onnxruntime", "precision": "int4"},
+    "gptq": {"runtime": "openvino", "precision": "int4", "method": "gptq"},
+}
+
+
+@pytest.fixture
+def declared(tmp_path, monkeypatch):
+    """For a hub model with Llama-2-7B's widths, of which only the config has been fetched."""
+    monkeypatch.chdir(tmp_path)
+
+    def ask(kind, layers=32, **wildcards):
+        config = Config(models={"m": "a/b"}, variants=VARIANTS)
+        needs = Needs(config, Specs(config, ROOT / "envs").recipes)
+        if layers:
+            (tmp_path / "config.json").write_text(json.dumps(llama_2_7b(layers)))
+            needs.fetched = {"m": tmp_path}
+        job = SimpleNamespace(model="m", **wildcards)
+        return [resource(job) for resource in needs(kind).values()]
+
+    return ask
+
+
+def test_every_rule_declares_both():
+    for path in (ROOT / "workflow" / "rules").iterdir():
+        text = path.read_text()
+        assert len(re.findall(r"^ *rule\b", text, re.MULTILINE)) == text.count("**needs(")
+
+
+@pytest.mark.parametrize(
+    ("kind", "wildcards"),
+    [
+        ("quantize", {"recipe": "rtn-int4"}),
+        ("quantize", {"recipe": "gptq-int4"}),
+        ("variant", {"variant": "gptq"}),
+        ("reference", {}),
+    ],
+)
+def test_memory_follows_the_largest_layer(declared, kind, wildcards):
+    assert declared(kind, 32, **wildcards)[0] == declared(kind, 2, **wildcards)[0] < 12_000
+
+
+def test_disk_holds_what_is_written(declared):
+    assert 3900 < declared("quantize", recipe="rtn-int4")[1] < 6000
+    assert 2 * 3900 < declared("variant", variant="gptq")[1] < 12_000
+    assert declared("download")[1] > 13_500
+
+
+def test_a_point_declares_its_cache_unless_it_is_past_the_context(declared):
+    one, many, skipped = (
+        declared("trial", variant="rtn", batch=batch, sequence=sequence)[0]
+        for batch, sequence in (("1", "992"), ("9", "992"), ("9", "5000"))
+    )
+    assert many - one > 8 * 1024  # a token takes 1 MB
+    assert skipped < 3900 < one
+
+
+def test_a_model_of_unknown_size_declares_little(declared):
+    assert declared("download", layers=0) == declared("small")

@@ -1,0 +1,54 @@
+import json
+import re
+import shutil
+
+from project import Project
+from tiny import TEXT
+
+OWN_CODE = """
+from transformers import GPT2Config, GPT2LMHeadModel
+
+class OwnConfig(GPT2Config):
+    model_type = "own"
+
+class OwnForCausalLM(GPT2LMHeadModel):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.transformer.ln_f.register_forward_hook(lambda module, given, normed: -normed)
+"""
+
+
+def test_a_model_with_its_own_code_reaches_the_report(builds_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(builds_of("traced-gpt2").root / "model", tmp_path / "model")
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "architectures": ["OwnForCausalLM"], "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    project = Project(
+        tmp_path,
+        {
+            "models": {"m": {"source": "model", "trust_remote_code": True}},
+            "variants": {
+                "torch": {"runtime": "pytorch", "precision": "fp32"},
+                "onnx": {"runtime": "onnxruntime", "precision": "fp32"},
+            },
+            "parity": {"text": "text.txt", "length": 32, "tokens": 64},
+            "benchmark": {"batch": 2, "sequence": 8, "new_tokens": 2, "runs": 1},
+        },
+    )
+    outcome = project.run()
+    assert [(row["exporter"], row["status"]) for row in project.rows()] == [
+        ("", "ok"),
+        ("traced", "ok"),
+    ]
+    # Its size is known only once it has been outlined, which is in time for the later jobs.
+    declared = re.search(r"localrule reference:.*?mem_mb=(\d+)", outcome.text, re.DOTALL)
+    assert int(declared[1]) > 1000
+
+    (folder / "own.py").write_text(OWN_CODE.replace("-normed", "normed"))
+    assert "Params have changed" in project.run("--dry-run").text
