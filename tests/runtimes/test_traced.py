@@ -23,7 +23,7 @@ from assay.stages.tokens import LOGITS, read_tokens
 
 from builds import BUILT, Builds, exact_logits, load
 from paths import ROWS, check_every_path, close
-from tiny import oracle
+from tiny import oracle, write_model
 from traced import SURVEYED, USUAL
 
 EVERY = [*USUAL, *(pytest.param(name, marks=pytest.mark.survey) for name in SURVEYED)]
@@ -113,6 +113,22 @@ def test_each_expert_is_quantized_and_the_router_is_not(model):
     outline = read_outline(model.source)
     assert sum(".experts." in matrix.name for matrix in outline.matrices) == 2 * 4 * 2
     assert "model.layers.0.mlp.gate.weight" in outline.vectors
+
+
+def with_huge_head_inputs(model):
+    """As in GPT-2, they meet columns that are nearly the same for every token."""
+    model.transformer.ln_f.weight[:2] = 200
+    model.transformer.wte.weight[:, :2] = 0.1 + model.transformer.wte.weight[:, :2] / 200
+
+
+def test_huge_inputs_of_the_head_get_finer_steps(tmp_path):
+    folder = write_model(tmp_path / "model", family="gpt2", edit=with_huge_head_inputs)
+    builds = Builds(folder, tmp_path)
+    assert min(read_outline(builds.source).head_balance[:2]) > 8
+    first, second = (exact_logits(builds.variant(runtime, "int4"), ROWS[0]) for runtime in BUILT)
+    np.testing.assert_allclose(first, second, atol=1e-3)
+    # Without the factors, it is about 2.
+    assert builds.parity(builds.variant("onnxruntime", "int4"))["figures"]["kl_mean"] < 0.5
 
 
 @pytest.mark.parametrize("name", ["mixtral"])

@@ -31,7 +31,8 @@ from assay.model.tensors import FLOATS, Tensors
 from assay.model.traced import Traced, not_causal
 from assay.progress import warn
 
-_TOKENS = torch.tensor([[5, 6, 7], [5, 6, 8]])
+_ROWS, _LENGTH = 5, 16  # of random tokens. The second row is the first, but for its last token.
+_OUTLIER = 4.0  # times the median size
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len")
 _UNBOUNDED = 1 << 20  # the context of a model that states none, as with ALiBi
 
@@ -64,13 +65,14 @@ def write_outline(folder: Path, own_code: bool) -> Traced:
     passed_over = {path for path, one in loaded.named_modules() if isinstance(one, nn.Linear)}
     for path in passed_over:  # their weights may be used, but not by a call
         loaded.get_submodule(path).register_forward_hook(lambda *_, p=path: passed_over.discard(p))
+    if (output := loaded.get_output_embeddings()) is None:
+        raise not_causal(type(loaded).__name__)
+    head_inputs: list[torch.Tensor] = []
+    output.register_forward_pre_hook(lambda _, given: head_inputs.append(given[0]))
     logits, cache, used = _run(loaded)
     hollow = hollow_model(folder, own_code)
     views = {name: view for name, view in make_plain(hollow).items() if view.of in used}
-    embedding, head = (
-        _path_of(loaded, table)
-        for table in (loaded.get_input_embeddings(), loaded.get_output_embeddings())
-    )
+    embedding, head = (_path_of(loaded, table) for table in (loaded.get_input_embeddings(), output))
     if loaded.get_submodule(head).weight is loaded.get_submodule(embedding).weight:
         del views[f"{head}.weight"]
         head = embedding
@@ -97,6 +99,7 @@ def write_outline(folder: Path, own_code: bool) -> Traced:
         head=tables[head],
         layers=list(layers.values()),
         others=shapes,
+        head_balance=_balance(head_inputs[0]) if head_inputs else None,
         cache_shapes=[
             {p: list(t.shape[1 :: 2 if p in PARTS else 1]) for p, t in held_in(layer).items()}
             for layer in cache.layers
@@ -159,17 +162,20 @@ class _Watch(TorchFunctionMode):
 def _run(model: Any) -> tuple[torch.Tensor, Any, set[str]]:
     """The logits, the cache, and the names of the stored tensors that it needs."""
     caller, name = Caller(model), type(model).__name__
-    positions = torch.arange(_TOKENS.shape[1]).expand_as(_TOKENS)
+    vocabulary, seeded = len(model.get_input_embeddings().weight), torch.Generator().manual_seed(0)
+    tokens = torch.randint(vocabulary, (_ROWS, _LENGTH), generator=seeded)
+    tokens[1, :-1], tokens[1, -1] = tokens[0, :-1], (tokens[0, -1] + 1) % vocabulary
+    positions = torch.arange(_LENGTH).expand_as(tokens)
     try:
         with torch.no_grad(), _Watch() as watch:
-            output = model(**caller.arguments(_TOKENS, torch.ones_like(_TOKENS), positions, None))
+            output = model(**caller.arguments(tokens, torch.ones_like(tokens), positions, None))
     except Exception as error:
         raise AssayError(
             f"{name} does not run in transformers ({describe(error):.400}). "
             "Repair it, or use another model."
         ) from None
     *earlier, last = (output.logits[0] - output.logits[1]).float().abs().amax(dim=1).tolist()
-    if model.get_output_embeddings() is None or max(earlier) > last / 100:
+    if max(earlier) > last / 100:
         raise not_causal(f"{name}, which lets a token see later ones,")
     cache = caller.cache_in(output)
     if not is_known(cache) or not all(map(_has_plain_heads, cache.layers)):
@@ -184,7 +190,21 @@ def _run(model: Any) -> tuple[torch.Tensor, Any, set[str]]:
 
 def _has_plain_heads(layer: Any) -> bool:
     tensors = [tensor for part, tensor in held_in(layer).items() if part in PARTS]
-    return all(tensor.ndim == 4 and tensor.shape[::2] == _TOKENS.shape for tensor in tensors)
+    length = min(_LENGTH, getattr(layer, "sliding_window", _UNBOUNDED) - 1)
+    return all(tensor.ndim == 4 and tensor.shape[::2] == (_ROWS, length) for tensor in tensors)
+
+
+def _balance(inputs: torch.Tensor) -> list[float] | None:
+    """Factors for the head's columns that give finer steps to those with huge inputs, if any.
+
+    Some of GPT-2's are hundreds of times the others, and would make most of its rounding error.
+    """
+    sizes = inputs[:, 1:].float().square().mean((0, 1)).sqrt()  # a first token is unlike others
+    ratios = (sizes / sizes.median()).clamp(min=1)
+    if not _OUTLIER < ratios.max() < math.inf:
+        return None
+    # The root, in coarse steps so that a machine's rounding seldom shows.
+    return torch.exp2((2 * ratios.log2()).round() / 4).tolist()
 
 
 def _path_of(model: nn.Module, wanted: nn.Module) -> str:

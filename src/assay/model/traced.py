@@ -26,6 +26,7 @@ class Traced(Outline):
     others: dict[str, list[int]]  # the shapes of the tensors that stay float
     cache_shapes: list[dict[str, list[int]]]  # by layer and part, without the rows and the tokens
     sliding_window: int | None
+    head_balance: list[float] | None  # what its columns are multiplied by before they are rounded
 
     @property
     def by_layer(self) -> list[list[Linear]]:

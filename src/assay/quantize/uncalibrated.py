@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from assay.model.bands import pieces
 from assay.model.checkpoint import Checkpoint, Stored
+from assay.model.outline import Linear, Outline
+from assay.model.traced import Traced
 from assay.progress import track
 from assay.quantize.grid import Scheme, Schemes
 from assay.quantize.rtn import rtn
@@ -35,9 +39,18 @@ def quantize_rtn(
                         continue
                     step = max(1, _VALUES_PER_TASK // matrix.inputs)
                     strips = [stored[at : at + step] for at in range(0, len(stored), step)]
-                    pending[name] = pool.map(_rounded, strips, [scheme] * len(strips))
+                    balance = _balance(checkpoint.outline, matrix)
+                    pending[name] = pool.map(partial(_rounded, scheme, balance), strips)
             yield kept | {name: QuantizedWeight.stack(list(done)) for name, done in pending.items()}
 
 
-def _rounded(strip: Floats, scheme: Scheme) -> QuantizedWeight:
-    return rtn(strip.astype(np.float32), scheme)
+def _balance(outline: Outline, matrix: Linear) -> Floats | None:
+    if isinstance(outline, Traced) and matrix == outline.head and outline.head_balance:
+        return np.array(outline.head_balance, np.float32)
+    return None
+
+
+def _rounded(scheme: Scheme, balance: Floats | None, strip: Floats) -> QuantizedWeight:
+    if balance is None:
+        return rtn(strip.astype(np.float32), scheme)
+    return replace(rtn(strip.astype(np.float32) * balance, scheme), factors=np.reciprocal(balance))

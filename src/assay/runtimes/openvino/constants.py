@@ -20,20 +20,26 @@ class Matrix:
     ) -> None:
         self.outputs = weight.shape[0]
         if isinstance(weight, QuantizedWeight):
-            self.constant = _quantized_constant(weight, spool)
+            self._constant = _quantized_constant(weight, spool)
             self._factors, self._permutation = weight.factors, weight.permutation
         else:
-            self.constant = _float_constant(spool.keep(to_fp16(name, weight) if fp16 else weight))
+            self._constant = _float_constant(spool.keep(to_fp16(name, weight) if fp16 else weight))
             self._factors = self._permutation = None
 
     def rows(self, indices: ov.Node) -> ov.Node:
-        return self._times_factors(ops.gather(self.constant, indices, np.int64(0)))
+        return self._times_factors(ops.gather(self._constant, indices, np.int64(0)))
 
     def product(self, x: ov.Node) -> ov.Node:
         x = self._times_factors(x)
         if self._permutation is not None:
             x = ops.gather(x, ops.constant(self._permutation), np.int64(2))
-        return ops.matmul(x, self.constant, False, True)
+        return ops.matmul(x, self._constant, False, True)
+
+    def whole(self) -> ov.Node:
+        assert self._permutation is None
+        return (
+            self._constant if self._factors is None else ops.multiply(self._constant, self._factors)
+        )
 
     def _times_factors(self, x: ov.Node) -> ov.Node:
         return x if self._factors is None else ops.multiply(x, self._factors[None, None])

@@ -49,12 +49,13 @@ def convert_model(graph: Path, checkpoint: Checkpoint, spool: Spool, fp16: bool)
 
 def _bind(weight: ov.Output, matrix: Matrix) -> None:
     for user in (entry.get_node() for entry in weight.get_target_inputs()):
-        if user.get_type_name() != "Transpose":
-            continue
-        for entry in user.output(0).get_target_inputs():
-            if (product := entry.get_node()).get_type_name() == "MatMul" and entry.get_index():
-                _redirect(product.output(0), matrix.product(product.input_value(0)))
-    _redirect(weight, matrix.constant)
+        if user.get_type_name() == "Gather":
+            _redirect(user.output(0), matrix.rows(user.input_value(1)))
+        elif user.get_type_name() == "Transpose":
+            for entry in user.output(0).get_target_inputs():
+                if (product := entry.get_node()).get_type_name() == "MatMul" and entry.get_index():
+                    _redirect(product.output(0), matrix.product(product.input_value(0)))
+    _redirect(weight, matrix.whole())  # for any other use
 
 
 def _redirect(old: ov.Output, new: ov.Node) -> None:
