@@ -32,6 +32,7 @@ _CONFIG = {
         "onnx": {"runtime": "onnxruntime", "precision": "int4"},
         "openvino": {"runtime": "openvino", "precision": "int4"},
     },
+    "calibration": {"samples": 16},
     "parity": {"tokens": 512, "length": 128},
     "benchmark": {"batch": [1, 512], "sequence": 128, "new_tokens": 16, "runs": 3},
 }
@@ -45,7 +46,10 @@ class Project:
     def __init__(self, folder: Path, config: dict) -> None:
         self.folder, self._log = folder, folder.parent / f"{folder.name}.log"
         self.weights = write_checkpoint(config, folder / "checkpoint")
-        (folder / "config.yaml").write_text(json.dumps(_CONFIG))
+        self.configure()
+
+    def configure(self, **keys: object) -> None:
+        (self.folder / "config.yaml").write_text(json.dumps(_CONFIG | keys))
 
     def ours(self, *targets: str) -> Cost:
         snakemake = [sys.executable, "-m", "snakemake", *targets, "-s", str(_SNAKEFILE)]
@@ -58,6 +62,12 @@ class Project:
         cost = cost_of(builder_command(Path("checkpoint"), Path("genai")), self.folder, self._log)
         self.remove("genai")
         return cost
+
+    def table(self, name: str) -> str:
+        with (self.folder / "results" / f"{name}.csv").open(encoding="utf-8") as file:
+            rows = list(csv.DictReader(file))
+        columns = [column for column in _REPORTED if column in rows[0]]
+        return table(columns, [[row[column] for column in columns] for row in rows])
 
     def remove(self, *names: str) -> None:
         for name in names:
@@ -91,9 +101,7 @@ def whole() -> str:
     }
     with project(llama_2_7b()) as one:
         costs = [[name, *cells(one.ours(*targets))] for name, targets in steps.items()]
-        with (one.folder / "results" / "report.csv").open(encoding="utf-8") as file:
-            rows = [[row[column] for column in _REPORTED] for row in csv.DictReader(file)]
-    return f"{table(['Step', *_COST], costs)}\n\n{table(_REPORTED, rows)}"
+        return f"{table(['Step', *_COST], costs)}\n\n{one.table('report')}"
 
 
 def beside_genai() -> str:
@@ -109,6 +117,30 @@ def beside_genai() -> str:
                 rows.append(["llm-assay", *size, *cells(one.ours(_ONNX))])
                 break
     return table(["Builder", "Layers", "Billion weights", *_COST], rows)
+
+
+def depth() -> str:
+    """GPTQ and the reference at Llama-2-7B's widths, with two layers and with four."""
+    rows = []
+    for layers in (2, 4):
+        with project(llama_2_7b(layers)) as one:
+            one.configure(variants={"v": _CONFIG["variants"]["onnx"] | {"method": "gptq"}})
+            one.ours("results/m/texts/calibration", "results/m/texts/parity")
+            for name, target in {"GPTQ": "weights/gptq-int4", "Reference": "reference"}.items():
+                rows.append([name, str(layers), *cells(one.ours(f"results/m/{target}"))])
+    return table(["Step", "Layers", *_COST], sorted(rows))
+
+
+def traced() -> str:
+    """Llama-2-7B's shapes under a model type that is traced."""
+    with project(llama_2_7b()) as one:
+        kind = {"model_type": "smollm3", "architectures": None, "pad_token_id": None}
+        (one.folder / "checkpoint" / "config.json").write_text(json.dumps(llama_2_7b() | kind))
+        rows = [["Build both int4 variants", *cells(one.ours(_ONNX, _OPENVINO))]]
+        one.configure(parity=_CONFIG["parity"] | {"text": str(_SNAKEFILE.with_name("LICENSE"))})
+        rows.append(["Reference logits", *cells(one.ours("results/m/reference"))])
+        rows.append(["Parity", *cells(one.ours("results/summary.csv"))])
+        return f"{table(['Step', *_COST], rows)}\n\n{one.table('summary')}"
 
 
 def growth() -> str:
@@ -130,7 +162,7 @@ def growth() -> str:
     return table(["Million weights", "Ratio", "Seconds", "Ratio", "Anonymous MB"], rows)
 
 
-PARTS = {"whole": whole, "genai": beside_genai, "growth": growth}
+PARTS = {"whole": whole, "genai": beside_genai, "growth": growth, "depth": depth, "traced": traced}
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():
     sys.exit(f"There is no part {unknown.pop()}. Name any of: {', '.join(PARTS)}.")
