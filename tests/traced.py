@@ -18,8 +18,10 @@ USUAL = {
     "bloom": {},  # ALiBi, and so attention that cannot be fused
     "jamba": {"num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1},  # a state
 }
-_PLAIN = "cohere falcon gpt_bigcode gpt_neox granite mpt olmo2 phi smollm3 stablelm"
+_PLAIN = "cohere falcon gpt_bigcode granite mpt olmo2 phi smollm3 stablelm"
 SURVEYED = {name: {} for name in _PLAIN.split()} | {
+    "falcon-alibi": {"family": "falcon", "alibi": True, "multi_query": False},  # partly in bf16
+    "gpt_neox": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
     "gemma": {"head_dim": 32},
     "gptj": {"rotary_dim": 16},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 12},

@@ -1,5 +1,6 @@
 """Traced models on each runtime, against transformers' forward pass."""
 
+import weakref
 from functools import cache
 
 import numpy as np
@@ -15,7 +16,7 @@ from assay.config import Recipe
 from assay.errors import AssayError
 from assay.model.assembled import Assembled
 from assay.model.checkpoint import Checkpoint
-from assay.model.hollow import hollow_model, stream_weights
+from assay.model.hollow import Streaming, hollow_model
 from assay.model.traced import read_outline
 from assay.runtimes.onnx.graph import Builder, nodes
 from assay.runtimes.onnx.rewrites.traced_attention import with_fused_attention
@@ -132,18 +133,33 @@ def test_huge_inputs_of_the_head_get_finer_steps(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["mixtral"])
-def test_the_reference_holds_one_layer_at_a_time(model):
-    hollow, held = hollow_model(model.source, own_code=False), []
-    stream_weights(hollow, Assembled(model.source))
-    layers = hollow.model.layers
+def test_a_streamed_weight_is_real_however_it_is_used_and_is_not_kept(model):
+    hollow, name = hollow_model(model.source, own_code=False), "lm_head.weight"
+    weight, stored = hollow.get_parameter(name), Checkpoint(model.source).floats(name)
+    with Streaming(hollow, Assembled(model.source)):
+        uses = weight.T.T, weight.data, torch.cat(tensors=[weight]), weight[:]
+        first = weakref.ref(hollow.model.norm.weight.float())
+        hollow(torch.tensor(ROWS[:1]))
+    for use in uses:
+        np.testing.assert_array_equal(use, stored)
+    assert first() is None
+    assert not any(any(weight.stride()) for weight in hollow.parameters())
 
-    def count(*_):
-        held.append([any(w.stride(-1) for w in layer.parameters()) for layer in layers])
 
-    for module in (layers[0].mlp, layers[1].mlp, hollow.lm_head):
-        module.register_forward_hook(count)
-    hollow(torch.tensor(ROWS[:1]))
-    assert held == [[True, False], [False, True], [False, False]]
+@pytest.mark.parametrize("name", ["bloom"])
+def test_a_cache_precision_that_openvino_would_ignore_is_refused(model):
+    folder = model.variant("openvino", "int8")
+    assert load(folder).describe()["cache_precision"] == "fp32"
+    with pytest.raises(AssayError, match="would ignore the cache's precision"):
+        load(folder, cache_precision="int8")
+
+
+def test_longrope_is_refused_by_name(tmp_path):
+    factors = dict.fromkeys(("short_factor", "long_factor"), [1.0] * 16)
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, **factors}
+    folder = write_model(tmp_path / "model", family="granite", rope_parameters=rope)
+    with pytest.raises(AssayError, match="longrope is not implemented for traced models"):
+        Builds(folder, tmp_path).exported()
 
 
 @pytest.mark.parametrize("runtime", [*BUILT, "pytorch"])

@@ -22,11 +22,13 @@ def declared(tmp_path, monkeypatch):
     """For a hub model with Llama-2-7B's widths, of which only the config has been fetched."""
     monkeypatch.chdir(tmp_path)
 
-    def ask(kind, layers=32, **wildcards):
+    def ask(kind, layers=32, model_type="llama", **wildcards):
         config = Config(models={"m": "a/b"}, variants=VARIANTS)
         needs = Needs(config, Specs(config, ROOT / "envs").recipes)
         if layers:
-            (tmp_path / "config.json").write_text(json.dumps(llama_2_7b(layers)))
+            (tmp_path / "config.json").write_text(
+                json.dumps(llama_2_7b(layers) | {"model_type": model_type})
+            )
             needs.fetched = {"m": tmp_path}
         job = SimpleNamespace(model="m", **wildcards)
         return [resource(job) for resource in needs(kind).values()]
@@ -69,4 +71,9 @@ def test_a_point_declares_its_cache_unless_it_is_past_the_context(declared):
 
 
 def test_a_model_of_unknown_size_declares_little(declared):
-    assert declared("download", layers=0) == declared("small")
+    assert declared("reference", layers=0) == declared("small")
+
+
+def test_a_traced_models_download_declares_room_for_its_weights(declared):
+    memory, disk = declared("download", model_type="granite")
+    assert 13_500 < disk < memory < 30_000

@@ -73,7 +73,7 @@ class Checkpoint:
         if not isinstance(self.outline, Architecture):
             raise AssayError(
                 f"model_type {self.outline.model_type!r} is traced, and this needs a family that "
-                "is built directly. Use a variant with method rtn, or a float one."
+                "is built directly. Leave this model out of it."
             )
         return self.outline
 
@@ -215,7 +215,7 @@ class CheckpointWriter:
             else:
                 arrays[name] = tensor
         shard = f"weights-{self._shards:03}.safetensors"
-        arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         save_file(arrays, self._folder / shard, {"format": "pt"})  # other loaders ask for it
         self._index |= dict.fromkeys(arrays, shard)
         self._shards += 1

@@ -16,18 +16,23 @@ SOURCE_CARD = "README.source.md"
 OUTLINE = "outline.json"  # of a traced model; written by llm-assay, and never fetched
 CODE = "*.py"  # fetched for `trust_remote_code` only
 
+_VOCABULARIES: tuple[str, ...] = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "*.tiktoken",
+)
+_VOCABULARIES += ("tiktoken.model", "spiece.model", "sentencepiece.bpe.model")
 # The small files that travel with the weights.
 COMPANIONS = (
     "config.json",
     SETTINGS,
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    QWEN_RANKS,
+    *_VOCABULARIES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.json",
     "merges.txt",
     "chat_template.jinja",
     "README.md",
@@ -77,8 +82,7 @@ def auto_gptq_names(folder: Path) -> list[str]:
 
 
 def require_tokenizer(folder: Path) -> None:
-    names = ("tokenizer.json", "tokenizer.model", "vocab.json", QWEN_RANKS)
-    if not any((folder / name).exists() for name in names):
+    if not any(path.exists() for name in _VOCABULARIES for path in folder.glob(name)):
         raise AssayError("the model has no tokenizer. Add tokenizer.json to its folder.")
 
 

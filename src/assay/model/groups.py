@@ -17,7 +17,8 @@ def choose_group_size(outline: Outline, bits: int, requested: int | None) -> int
         if matrix.inputs % smallest:
             raise AssayError(
                 f"the {matrix.inputs} inputs of {matrix.name} are no multiple of {smallest}, "
-                "which the int8 and int4 kernels need. Use precision fp32 or fp16."
+                "which the int8 and int4 kernels need. Use precision fp32 or fp16, and name a file "
+                "in parity.text, since an int8 build writes the built-in one."
             )
     return requested or dividing_group_size(outline, _PREFERRED[bits])
 

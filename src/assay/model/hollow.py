@@ -1,8 +1,7 @@
 """A traced model as transformers writes it, with weights that take no memory until used."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from assay.errors import AssayError
 from assay.model.assembled import Assembled
+
+_HELD = 4  # weights at a time: stacked experts take two matrices and two biases in turn
 
 
 def hollow_model(folder: Path, own_code: bool, fused_attention: bool = False) -> Any:
@@ -49,32 +53,31 @@ def load_buffers(model: nn.Module, tensors: Assembled) -> None:
             )
 
 
-def stream_weights(model: nn.Module, tensors: Assembled) -> None:
-    """Each layer gets its weights for the time of a call. The others are loaded now."""
+class Streaming(TorchFunctionMode):
+    """Within it, each operation on a hollow weight gets the real one, however it came by it."""
 
-    def fill(weights: dict[str, nn.Parameter], *_: object) -> None:
-        for name, weight in weights.items():
-            weight.data = torch.from_numpy(tensors.own(name).astype(np.float32, copy=False))
+    def __init__(self, model: nn.Module, tensors: Assembled) -> None:
+        super().__init__()
+        load_buffers(model, tensors)
+        self._names = {id(weight): name for name, weight in model.named_parameters()}
+        self._tensors = tensors
+        self._read = lru_cache(_HELD)(self._floats)
 
-    def empty(weights: dict[str, nn.Parameter], *_: object) -> None:
-        for weight in weights.values():
-            weight.data = nothing(weight.shape)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__get__" and not isinstance(found := func(*args), Tensor):
+            return found  # such as its shape
+        args, kwargs = tree_map_only(nn.Parameter, self._real, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
-    load_buffers(model, tensors)
-    rest = {name: weight for name, weight in model.named_parameters() if name in tensors.state}
-    for path, layer in _layers(model, ""):
-        own = {name: rest.pop(name) for name, _ in layer.named_parameters(path) if name in rest}
-        layer.register_forward_pre_hook(partial(fill, own))
-        layer.register_forward_hook(partial(empty, own))
-    fill(rest)
+    def _real(self, weight: nn.Parameter) -> Tensor:
+        return self._read(self._names[id(weight)]) if id(weight) in self._names else weight
 
-
-def _layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    for name, child in module.named_children():
-        if isinstance(module, nn.ModuleList):
-            yield prefix + name, child
-        else:
-            yield from _layers(child, f"{prefix}{name}.")
+    def _floats(self, name: str) -> Tensor:
+        if name not in self._tensors.state:
+            raise AssayError(
+                f"the model uses {name} for some texts only, which cannot be traced. Use another."
+            )
+        return torch.from_numpy(self._tensors.own(name).astype(np.float32, copy=False))
 
 
 def _on_meta(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:

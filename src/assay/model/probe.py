@@ -6,11 +6,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from safetensors.numpy import save_file
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -20,10 +18,10 @@ from transformers import (
 from assay.artifact import write_record
 from assay.errors import AssayError, describe
 from assay.model.assembled import CONVERTED, PLACES, Finder
-from assay.model.caching import held_in, is_known
-from assay.model.calling import Caller
+from assay.model.caching import held_in
 from assay.model.hollow import hollow_model
 from assay.model.json_file import read_json
+from assay.model.observing import observe
 from assay.model.outline import PARTS, Linear
 from assay.model.pickled import TYPES, as_array
 from assay.model.plain import make_plain
@@ -31,8 +29,6 @@ from assay.model.tensors import FLOATS, Tensors
 from assay.model.traced import Traced, not_causal
 from assay.progress import warn
 
-_ROWS, _LENGTH = 5, 16  # of random tokens. The second row is the first, but for its last token.
-_OUTLIER = 4.0  # times the median size
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len")
 _UNBOUNDED = 1 << 20  # the context of a model that states none, as with ALiBi
 
@@ -62,17 +58,13 @@ def write_outline(folder: Path, own_code: bool) -> Traced:
     """`folder` has the model's files, and gains its outline and its tensors' places."""
     stored = Tensors(folder)
     loaded = _load(folder, stored, own_code)
-    passed_over = {path for path, one in loaded.named_modules() if isinstance(one, nn.Linear)}
-    for path in passed_over:  # their weights may be used, but not by a call
-        loaded.get_submodule(path).register_forward_hook(lambda *_, p=path: passed_over.discard(p))
-    if (output := loaded.get_output_embeddings()) is None:
-        raise not_causal(type(loaded).__name__)
-    head_inputs: list[torch.Tensor] = []
-    output.register_forward_pre_hook(lambda _, given: head_inputs.append(given[0]))
-    logits, cache, used = _run(loaded)
+    seen = observe(loaded)
     hollow = hollow_model(folder, own_code)
-    views = {name: view for name, view in make_plain(hollow).items() if view.of in used}
-    embedding, head = (_path_of(loaded, table) for table in (loaded.get_input_embeddings(), output))
+    views = {name: view for name, view in make_plain(hollow).items() if view.of in seen.used}
+    embedding, head = (
+        _path_of(loaded, table)
+        for table in (loaded.get_input_embeddings(), loaded.get_output_embeddings())
+    )
     if loaded.get_submodule(head).weight is loaded.get_submodule(embedding).weight:
         del views[f"{head}.weight"]
         head = embedding
@@ -87,31 +79,31 @@ def write_outline(folder: Path, own_code: bool) -> Traced:
     for path, module in hollow.named_modules():
         # A router is small, and its rounding would choose other experts.
         may_route = hasattr(hollow.get_submodule(path.rpartition(".")[0]), "experts")
-        is_called = isinstance(module, nn.Linear) and path not in passed_over
+        is_called = isinstance(module, nn.Linear) and path not in seen.uncalled
         if is_called and f"{path}.weight" in shapes and not may_route:
             layers[tuple(re.findall(r"\.(\d+)\.", path)[:1])].append(matrix(path))
     config = loaded.config.get_text_config()
     outline = Traced(
         model_type=read_json(folder / "config.json")["model_type"],
-        vocabulary=logits.shape[-1],
+        vocabulary=seen.vocabulary,
         context=next(filter(None, (getattr(config, k, 0) for k in _CONTEXT_KEYS)), _UNBOUNDED),
         embedding=tables[embedding],
         head=tables[head],
         layers=list(layers.values()),
         others=shapes,
-        head_balance=_balance(head_inputs[0]) if head_inputs else None,
+        head_balance=seen.head_balance,
         cache_shapes=[
             {p: list(t.shape[1 :: 2 if p in PARTS else 1]) for p, t in held_in(layer).items()}
-            for layer in cache.layers
+            for layer in seen.cache.layers
         ],
         sliding_window=next(
-            filter(None, (getattr(c, "sliding_window", 0) for c in cache.layers)), None
+            filter(None, (getattr(c, "sliding_window", 0) for c in seen.cache.layers)), None
         ),
     )
     if (share := sum(map(math.prod, shapes.values())) / outline.parameters) > 0.1:
         warn(f"{share:.0%} of the model's weights are in no linear layer, and will stay in fp32.")
     outline.save(folder)
-    write_record(folder / PLACES, {"state": _place(loaded, used, stored), "views": views})
+    write_record(folder / PLACES, {"state": _place(loaded, seen.used, stored), "views": views})
     return outline
 
 
@@ -145,66 +137,6 @@ def _load(folder: Path, stored: Tensors, own_code: bool) -> Any:
             "Use the config that belongs to these weights."
         )
     return model.eval()
-
-
-class _Watch(TorchFunctionMode):
-    """Sees which weights text needs. A model that also takes images has others."""
-
-    def __init__(self) -> None:
-        self.seen: set[int] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for value in (*args, *(kwargs or {}).values()):
-            self.seen.update(map(id, value if isinstance(value, list | tuple) else [value]))
-        return func(*args, **(kwargs or {}))
-
-
-def _run(model: Any) -> tuple[torch.Tensor, Any, set[str]]:
-    """The logits, the cache, and the names of the stored tensors that it needs."""
-    caller, name = Caller(model), type(model).__name__
-    vocabulary, seeded = len(model.get_input_embeddings().weight), torch.Generator().manual_seed(0)
-    tokens = torch.randint(vocabulary, (_ROWS, _LENGTH), generator=seeded)
-    tokens[1, :-1], tokens[1, -1] = tokens[0, :-1], (tokens[0, -1] + 1) % vocabulary
-    positions = torch.arange(_LENGTH).expand_as(tokens)
-    try:
-        with torch.no_grad(), _Watch() as watch:
-            output = model(**caller.arguments(tokens, torch.ones_like(tokens), positions, None))
-    except Exception as error:
-        raise AssayError(
-            f"{name} does not run in transformers ({describe(error):.400}). "
-            "Repair it, or use another model."
-        ) from None
-    *earlier, last = (output.logits[0] - output.logits[1]).float().abs().amax(dim=1).tolist()
-    if max(earlier) > last / 100:
-        raise not_causal(f"{name}, which lets a token see later ones,")
-    cache = caller.cache_in(output)
-    if not is_known(cache) or not all(map(_has_plain_heads, cache.layers)):
-        raise AssayError(
-            f"{name} keeps a kind of cache that the traced exporter does not know. Use a model "
-            "whose layers keep keys and values, or transformers' usual recurrent states."
-        )
-    state = model.state_dict(keep_vars=True)
-    needed = {n for n, t in state.items() if id(t) in watch.seen or not isinstance(t, nn.Parameter)}
-    return output.logits, cache, needed
-
-
-def _has_plain_heads(layer: Any) -> bool:
-    tensors = [tensor for part, tensor in held_in(layer).items() if part in PARTS]
-    length = min(_LENGTH, getattr(layer, "sliding_window", _UNBOUNDED) - 1)
-    return all(tensor.ndim == 4 and tensor.shape[::2] == (_ROWS, length) for tensor in tensors)
-
-
-def _balance(inputs: torch.Tensor) -> list[float] | None:
-    """Factors for the head's columns that give finer steps to those with huge inputs, if any.
-
-    Some of GPT-2's are hundreds of times the others, and would make most of its rounding error.
-    """
-    sizes = inputs[:, 1:].float().square().mean((0, 1)).sqrt()  # a first token is unlike others
-    ratios = (sizes / sizes.median()).clamp(min=1)
-    if not _OUTLIER < ratios.max() < math.inf:
-        return None
-    # The root, in coarse steps so that a machine's rounding seldom shows.
-    return torch.exp2((2 * ratios.log2()).round() / 4).tolist()
 
 
 def _path_of(model: nn.Module, wanted: nn.Module) -> str:

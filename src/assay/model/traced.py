@@ -96,6 +96,21 @@ def check_config(folder: Path) -> None:
         )
 
 
+def guessed_weights(folder: Path) -> int:
+    """From the config alone, as if its layers had the usual make. 0 if it names no sizes."""
+    config = read_json(folder / "config.json")
+    config |= text if isinstance(text := config.get("text_config"), dict) else {}
+
+    def size(*keys: str) -> int:
+        return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
+
+    width = size("hidden_size", "n_embd", "n_embed", "d_model")
+    inner = size("moe_intermediate_size", "intermediate_size") or 3 * width
+    experts = size("num_experts", "num_local_experts", "n_routed_experts") or 1
+    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    return width * (layers * (4 * width + 3 * inner * experts) + 2 * size("vocab_size"))
+
+
 def not_causal(name: str) -> AssayError:
     return AssayError(
         f"{name} is not a causal language model. Use a decoder-only model that generates text."

@@ -13,6 +13,7 @@ from assay.model.groups import dividing_group_size
 from assay.model.json_file import read_json, write_json
 from assay.model.packed import as_gptq
 from assay.model.packing import IN_CONFIG, SETTINGS, read_packing
+from assay.model.traced import is_traced
 from assay.weights import QuantizedWeight, to_fp16
 
 
@@ -20,6 +21,8 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
     """The format has no quantized embedding or head, so theirs are written out in fp16."""
     if read_packing(source):
         raise AssayError("this model is a GPTQ or AWQ checkpoint already. Use its own files.")
+    if is_traced(source):
+        raise AssayError("a traced model cannot be saved as a GPTQ checkpoint. Use its variants.")
     artifact.verify(weights)
     checkpoint, recipe = Checkpoint(weights), artifact.read_manifest(weights)["settings"]
     architecture, symmetric = checkpoint.architecture, recipe["symmetric"]

@@ -11,7 +11,7 @@ from assay import artifact
 from assay.errors import AssayError
 from assay.model.assembled import Assembled
 from assay.model.checkpoint import Checkpoint
-from assay.model.hollow import hollow_model, stream_weights
+from assay.model.hollow import Streaming, hollow_model
 from assay.model.streaming import StreamedModel
 from assay.model.traced import is_traced, runs_own_code
 from assay.progress import note, track
@@ -48,9 +48,9 @@ def _built(checkpoint: Checkpoint, tokens: torch.Tensor) -> Iterator[torch.Tenso
 
 def _traced(checkpoint: Checkpoint, tokens: torch.Tensor) -> Iterator[torch.Tensor]:
     model = hollow_model(checkpoint.folder, runs_own_code(checkpoint.folder))
-    stream_weights(model, Assembled(checkpoint.folder))
+    streaming = Streaming(model, Assembled(checkpoint.folder))
     for rows in track(torch.split(tokens, max(1, _TOKENS_PER_PASS // tokens.shape[1])), "passes"):
-        with torch.no_grad():
+        with torch.no_grad(), streaming:
             logits = model(
                 input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False
             ).logits

@@ -15,8 +15,9 @@ from assay.artifact import MANIFEST
 from assay.config import Config, Recipe, Variant
 from assay.errors import AssayError
 from assay.measure.footprint import BYTES, sampling_batch
+from assay.model.files import weight_files
 from assay.model.outline import Outline
-from assay.model.traced import Traced, is_traced, read_outline
+from assay.model.traced import Traced, guessed_weights, is_traced, read_outline
 from assay.workflow.specs import SAMPLER
 
 MB = 1e6
@@ -66,23 +67,29 @@ class Needs:
         self._known: dict[tuple[Path, int], _Sizes] = {}
 
     def __call__(self, kind: str) -> dict[str, Callable[[Any], int]]:
-        """A rule's resources. While the model's size is unknown, they are a `small` job's."""
+        """A rule's resources."""
 
         def resource(index: int) -> Callable[[Any], int]:
             def megabytes(wildcards: Any) -> int:
-                sizes = None if kind == "small" else self._sizes(wildcards.model)
-                need = getattr(self, kind)(sizes, wildcards) if sizes else Need(_TORCH)
-                return math.ceil(need[index] / MB)
+                return math.ceil(self._need(kind, wildcards)[index] / MB)
 
             return megabytes
 
         return {"mem_mb": resource(0), "disk_mb": resource(1)}
 
+    def _need(self, kind: str, wildcards: Any) -> Need:
+        if kind == "small":
+            return Need(_TORCH)
+        sizes = self._sizes(wildcards.model)
+        if kind == "download" and (sizes is None or isinstance(sizes.outline, Traced)):
+            # transformers loads it, and may copy its weights.
+            stored = self._stored_bytes(wildcards.model)
+            return Need(2 * _TORCH + stored, _FILES + stored)
+        return getattr(self, kind)(sizes, wildcards) if sizes else Need(_TORCH)
+
     def download(self, sizes: _Sizes, wildcards: Any) -> Need:
-        """transformers may copy a traced model's weights on loading."""
-        held = sizes.weights if isinstance(sizes.outline, Traced) else sizes.table
         is_local = self._config.models[wildcards.model].is_local
-        return Need(_TORCH + 8 * held, _FILES + (0 if is_local else 4 * sizes.weights))
+        return Need(_TORCH + 8 * sizes.table, _FILES + (0 if is_local else 4 * sizes.weights))
 
     def graph(self, sizes: _Sizes, _: Any) -> Need:
         if isinstance(sizes.outline, Traced):
@@ -153,6 +160,16 @@ class Needs:
         loaded = _LOADED[variant.runtime]["int8" if _is_mixed(variant) else variant.precision]
         values = 2 * rows * sizes.outline.cached(length) + sizes.activations(rows, length)
         return Need(_TORCH + loaded * sizes.weights + 4 * values)
+
+    def _stored_bytes(self, name: str) -> int:
+        """Of a model on a hub, only as far as its config tells."""
+        model = self._config.models[name]
+        try:
+            if model.is_local:
+                return sum((model.folder / n).stat().st_size for n in weight_files(model.folder))
+            return 4 * guessed_weights(self.fetched[name])
+        except (AssayError, OSError, KeyError):
+            return 0
 
     def _sizes(self, name: str) -> _Sizes | None:
         model, source = self._config.models[name], Path(layout.SOURCE.format(model=name))

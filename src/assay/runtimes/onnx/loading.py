@@ -42,7 +42,13 @@ def load(graph: Path, settings: SessionSettings) -> Any:
         options.enable_profiling = True
         options.profile_file_prefix = str(settings.scratch / "onnxruntime")
     providers = [PROVIDERS[settings.device]]
-    return ort.InferenceSession(graph, options, providers, enable_fallback=False)
+    try:
+        return ort.InferenceSession(graph, options, providers, enable_fallback=False)
+    except native.NotImplemented as error:
+        raise AssayError(
+            f"ONNX Runtime lacks an operator of this graph ({error}). Use openvino, and name a "
+            "file in parity.text."
+        ) from None
 
 
 def describe(session: Any, folder: Path, settings: SessionSettings) -> dict[str, str]:

@@ -34,6 +34,7 @@ def trace(source: Path, outline: Outline) -> ir.Model:
     model = hollow_model(source, runs_own_code(source), fused_attention=True)
     load_buffers(model, Assembled(source))
     make_plain(model)
+    _settle_rotary(model)
     if outline.tied:
         model.get_output_embeddings().weight = model.get_input_embeddings().weight
     new = 1 if outline.states else _NEW  # recurrent layers loop over a prompt in Python
@@ -73,12 +74,26 @@ def trace(source: Path, outline: Outline) -> ir.Model:
     except Exception as error:  # the model's code may raise anything
         raise AssayError(
             f"torch cannot trace {type(model).__name__} ({describe(error.__cause__ or error):.400}"
-            "). Export it with another tool, and name that folder in a variant's path."
+            "). Export it with another tool, and name that folder in a variant's path and a "
+            "file in parity.text."
         ) from None
     assert exported is not None
     ClearMetadataAndDocStringPass()(exported.model)  # they hold this machine's paths
     _name_axes(exported.model.graph, ports | results)
     return exported.model
+
+
+def _settle_rotary(model: Any) -> None:
+    """Some kinds branch on the length of the text, which a trace cannot."""
+    for module in model.modules():
+        kinds = str(getattr(module, "rope_type", ""))
+        if "longrope" in kinds:
+            raise AssayError(
+                "the rotary scaling longrope is not implemented for traced models. "
+                "Use a model without it."
+            )
+        if kinds == "dynamic":  # it changes nothing within the model's context
+            module.rope_type = "default"
 
 
 class _Decoder(nn.Module):

@@ -1,13 +1,15 @@
 """Run the model as it is stored, as optimum-intel does. The cache is the request's state."""
 
 import time
+from functools import cached_property
 
 import numpy as np
 import openvino as ov
 
+from assay.errors import AssayError
 from assay.model.outline import Outline
 from assay.runtimes.openvino.compiler import Compiler
-from assay.runtimes.openvino.kernels import count_kernels
+from assay.runtimes.openvino.kernels import FUSED_CACHE, count_kernels
 from assay.runtimes.openvino.last_logits import KEPT, gather_kept
 from assay.runtimes.padding import Integers, LeftPaddedSession
 from assay.session import Logits, SessionSettings
@@ -22,9 +24,22 @@ class StatefulSession(LeftPaddedSession):
         self._described, self.load_times = compiler.described, compiler.times
         self._inputs = {name for port in self._compiled.inputs for name in port.names}
         self.request = self._compiled.create_infer_request()
+        asked = {settings.chosen.cache_precision, *settings.chosen.cache_halves.values()}
+        if asked - {None, self._described["inference_precision"]} and not self._fuses_cache:
+            raise AssayError(
+                "OpenVINO does not fuse this model's attention, and so would ignore the cache's "
+                "precision. Leave cache_precision out."
+            )
+
+    @cached_property
+    def _fuses_cache(self) -> bool:
+        return FUSED_CACHE in self.kernels()
 
     def describe(self) -> dict[str, str]:
-        return self._described | {"paged_attention": "false", "static_step": "false"}
+        own = {"paged_attention": "false", "static_step": "false"}
+        if not self._fuses_cache:
+            own["cache_precision"] = self._described["inference_precision"]
+        return self._described | own
 
     def kernels(self) -> dict[str, int]:
         return count_kernels(self._compiled)

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from assay.model.outline import Outline
-from assay.runtimes.onnx.graph import nodes, tidy
+from assay.runtimes.onnx.graph import Builder, nodes, operand, replace, tidy
 from assay.runtimes.onnx.rewrites.silu import fuse_silu
 from assay.runtimes.onnx.rewrites.traced_attention import with_fused_attention
 
@@ -15,9 +15,21 @@ def optimize_traced(model: ir.Model, outline: Outline) -> tuple[ir.Model, dict[s
         "grouped_query_attention": len(nodes(model.graph, "GroupQueryAttention")),
         "silu": fuse_silu(model.graph),
     }
+    _widen_bf16(model.graph)
     tidy(model)
     # torch's notes of types and shapes would not hold in fp16, or for the last position alone.
     for value in (output for node in model.graph for output in node.outputs):
         if not value.is_graph_output():
             value.type = value.shape = None
     return model, counts
+
+
+def _widen_bf16(graph: ir.Graph) -> None:
+    """Some models ask for bf16 in places, in which the CPU provider has no arithmetic."""
+    build = Builder(graph)
+    for node in nodes(graph, "Add", "Sub", "Mul", "Div"):
+        if node.outputs[0].dtype == ir.DataType.BFLOAT16:
+            wide = [build.cast(operand(node, n), ir.DataType.FLOAT) for n in (0, 1)]
+            replace(
+                node.outputs[0], build.cast(build.op(node.op_type, *wide), ir.DataType.BFLOAT16)
+            )
