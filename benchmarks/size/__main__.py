@@ -120,10 +120,10 @@ def beside_genai() -> str:
 
 
 def depth() -> str:
-    """GPTQ and the reference at Llama-2-7B's widths, with two layers and with four."""
+    """GPTQ and the reference at TinyLlama's widths, with two layers and with eight."""
     rows = []
-    for layers in (2, 4):
-        with project(llama_2_7b(layers)) as one:
+    for layers in (2, 8):
+        with project(llama(2048, 5632, layers, 32, 4)) as one:
             one.configure(variants={"v": _CONFIG["variants"]["onnx"] | {"method": "gptq"}})
             one.ours("results/m/texts/calibration", "results/m/texts/parity")
             for name, target in {"GPTQ": "weights/gptq-int4", "Reference": "reference"}.items():
