@@ -115,7 +115,7 @@ class Needs:
             return Need(_PYTHON + 8 * max(sizes.layer, sizes.table), disk)
         text = self._config.calibration
         hidden = text.samples * text.length * outline.embedding.inputs
-        working = max(6 * outline.widest**2 + 3 * sizes.layer, 4 * sizes.table)
+        working = max(10 * outline.widest**2 + 3 * sizes.layer, 4 * sizes.table)
         memory = _TORCH + 4 * (working + 4 * hidden + 4096 * outline.vocabulary)
         return Need(memory, disk + (8 * sizes.weights if recipe.start else 0))
 
