@@ -59,7 +59,8 @@ class Project:
         return cost
 
     def genai(self) -> Cost:
-        cost = cost_of(builder_command(Path("checkpoint"), Path("genai")), self.folder, self._log)
+        command = builder_command(Path("checkpoint"), Path("genai"), shared_embeddings="false")
+        cost = cost_of(command, self.folder, self._log)
         self.remove("genai")
         return cost
 
