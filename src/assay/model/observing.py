@@ -61,9 +61,10 @@ def observe(model: Any) -> Observed:
             "Repair it, or use another model."
         ) from None
     *earlier, last = (output.logits[0] - output.logits[1]).float().abs().amax(dim=1).tolist()
-    if max(earlier) > last / 100:
-        raise not_causal(f"{name}, which lets a token see later ones,")
     cache = caller.cache_in(output)
+    # In 16 bits, rounding alone can tell the rows apart. Parity would still show the fault.
+    if max(earlier) > last / 100 and (model.dtype == torch.float32 or not is_known(cache)):
+        raise not_causal(f"{name}, which lets a token see later ones,")
     if not is_known(cache) or not all(map(_has_plain_heads, cache.layers)):
         raise AssayError(
             f"{name} keeps a kind of cache that the traced exporter does not know. Use a model "
