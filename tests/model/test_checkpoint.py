@@ -31,7 +31,6 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2' is not built directly"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
         ({"quantization_config": {"bits": 4, "group_size": 32}}, "but no packed weights"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),

@@ -163,7 +163,7 @@ def test_a_fingerprint_follows_imports_and_nothing_else(tmp_path):
         return [stage for stage, a, b in zip(stages, before, after, strict=True) if a != b]
 
     assert changed_by("quantize/gptq.py") == ["quantize"]
-    assert changed_by("runtimes/onnx/interface.py") == ["onnx_variant"]
+    assert changed_by("runtimes/onnx/bind.py") == ["onnx_variant"]
     assert changed_by("measure/timing.py") == ["benchmark"]
     assert changed_by("report/rows.py") == changed_by("config/schema.py") == []
 
