@@ -22,7 +22,7 @@ from assay.model.packed import PackedMatrix
 from assay.model.packing import SETTINGS, read_packing
 from assay.model.places import Place, find_places
 from assay.model.tensors import Tensors
-from assay.model.traced import is_traced, read_outline
+from assay.model.traced import Traced, read_outline
 from assay.weights import Floats, QuantizedWeight
 
 Stored = NDArray[Any] | QuantizedWeight
@@ -39,12 +39,11 @@ class Checkpoint:
         self.folder = folder
         self.outline = read_outline(folder)
         self.packing = read_packing(folder)
+        traced = isinstance(self.outline, Traced)
         self._tensors = (
-            Assembled(folder)
-            if is_traced(folder) and (folder / PLACES).exists()
-            else Tensors(folder)
+            Assembled(folder) if traced and (folder / PLACES).exists() else Tensors(folder)
         )
-        self._places = {} if is_traced(folder) else find_places(self.architecture, self._tensors)
+        self._places = {} if traced else find_places(self.architecture, self._tensors)
         self._bands = {
             table.weight: names
             for table in self.outline.tables

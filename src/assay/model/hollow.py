@@ -34,14 +34,16 @@ def hollow_model(folder: Path, own_code: bool, fused_attention: bool = False) ->
         with suppress(ValueError):  # not every model has it
             model = make(attn_implementation="sdpa") if fused_attention else None
         model = make(attn_implementation="eager") if model is None else model
-    for module in model.modules():
-        for name, weight in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(nothing(weight.shape), requires_grad=False))
+    hollow_out(model)
     return model.eval()
 
 
-def nothing(shape: Any) -> Tensor:
-    return torch.zeros(()).expand(shape)
+def hollow_out(model: nn.Module) -> None:
+    """Each weight becomes one zero in the weight's shape."""
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            nothing = torch.zeros(()).expand(weight.shape)
+            setattr(module, name, nn.Parameter(nothing, requires_grad=False))
 
 
 def load_buffers(model: nn.Module, tensors: Assembled) -> None:

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from assay.errors import AssayError
 from assay.model.assembled import View
-from assay.model.hollow import nothing
+from assay.model.hollow import hollow_out
 
 
 def make_plain(model: nn.Module) -> dict[str, View]:
@@ -67,6 +67,5 @@ class _Experts(nn.Module):
 def _linear(shape: tuple[int, ...], has_bias: bool) -> nn.Linear:
     outputs, inputs = shape
     linear = nn.Linear(inputs, outputs, has_bias, device="meta")
-    for name, weight in list(linear.named_parameters()):
-        setattr(linear, name, nn.Parameter(nothing(weight.shape), requires_grad=False))
+    hollow_out(linear)
     return linear

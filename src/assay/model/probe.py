@@ -26,7 +26,7 @@ from assay.model.outline import PARTS, Linear
 from assay.model.pickled import TYPES, as_array
 from assay.model.plain import make_plain
 from assay.model.tensors import FLOATS, Tensors
-from assay.model.traced import Traced, not_causal
+from assay.model.traced import Traced, names_own_model, not_causal
 from assay.progress import warn
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len")
@@ -36,7 +36,7 @@ _UNBOUNDED = 1 << 20  # the context of a model that states none, as with ALiBi
 def check_type(folder: Path, own_code: bool) -> None:
     """From the config alone."""
     config = read_json(folder / "config.json")
-    kind, has_code = config["model_type"], "AutoModelForCausalLM" in str(config.get("auto_map"))
+    kind, has_code = config["model_type"], names_own_model(config)
     if has_code and own_code:
         return
     if kind in CONFIG_MAPPING and CONFIG_MAPPING[kind] in MODEL_FOR_CAUSAL_LM_MAPPING:

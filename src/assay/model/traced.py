@@ -6,7 +6,7 @@ from pathlib import Path
 from assay.artifact import MANIFEST, read_manifest, read_record, write_record
 from assay.errors import AssayError
 from assay.model.configuration import read_architecture
-from assay.model.families import FAMILIES
+from assay.model.families import FAMILIES, Keys
 from assay.model.files import OUTLINE
 from assay.model.json_file import read_json
 from assay.model.originals import ORIGINALS
@@ -86,14 +86,17 @@ def check_config(folder: Path) -> None:
     config = read_json(path)
     names = config.get("architectures") or []
     generates = isinstance(names, list) and all(str(name).endswith(_GENERATORS) for name in names)
-    is_mapped = "AutoModelForCausalLM" in str(config.get("auto_map"))
-    if config.get("is_encoder_decoder") or not (generates or is_mapped):
+    if config.get("is_encoder_decoder") or not (generates or names_own_model(config)):
         raise not_causal(f"{path}: {names or config['model_type']}")
     if config.get(IN_CONFIG) or (folder / SETTINGS).exists():
         raise AssayError(
             f"{path}: a quantized checkpoint is read only for the families that are built "
             f"directly, and {config['model_type']!r} is none. Use the model's float original."
         )
+
+
+def names_own_model(config: Keys) -> bool:
+    return "AutoModelForCausalLM" in str(config.get("auto_map"))
 
 
 def guessed_weights(folder: Path) -> int:

@@ -8,6 +8,8 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
+from assay.runtimes.openvino.nodes import parameter
+
 KEPT = "kept"
 
 _MIXERS = ("Attention", "AttentionExtension", "Softmax")
@@ -15,8 +17,7 @@ _MIXERS = ("Attention", "AttentionExtension", "Softmax")
 
 def gather_kept(model: ov.Model, axis: int) -> None:
     """Add an input with the indices, along `axis`, of the tokens to give logits for."""
-    kept = ops.parameter([-1], ov.Type.i32, name=KEPT)
-    kept.output(0).set_names({KEPT})
+    kept = parameter(KEPT, [-1], ov.Type.i32)
     for entry in _entries(model):
         entry.replace_source_output(
             ops.gather(entry.get_source_output(), kept, np.int32(axis)).output(0)
