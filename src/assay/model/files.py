@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+from assay.config import Model
 from assay.errors import AssayError
 from assay.model.json_file import read_json
 from assay.model.packing import SETTINGS, copy_plain_config, read_packing
@@ -91,6 +92,14 @@ def require_tokenizer(folder: Path) -> None:
 
 def companions(folder: Path) -> list[Path]:
     return sorted(path for name in COMPANIONS for path in folder.glob(name) if path.is_file())
+
+
+def local_files(model: Model) -> list[Path]:
+    """Those that decide what is built. An edit to the model card is not worth quantizing again."""
+    folder = model.folder
+    files = [path for path in companions(folder) if path.name != "README.md"]
+    files += [folder / name for name in weight_files(folder)]
+    return files + (sorted(folder.glob(CODE)) if model.trust_remote_code else [])
 
 
 def copy_companions(source: Path, folder: Path) -> None:

@@ -16,7 +16,7 @@ from assay.config import Config, Point, Recipe, Settings
 from assay.config.sections import BUILT_IN_PROMPTS
 from assay.config.text import user_path
 from assay.errors import AssayError
-from assay.model.files import CODE, companions, weight_files
+from assay.model.files import local_files
 from assay.report.grid import subjects_of
 from assay.report.page import ASSETS
 from assay.runtimes import RUNTIMES
@@ -171,12 +171,7 @@ class Specs:
 
     def _source(self, name: str) -> str:
         model = self.config.models[name]
-        files = []
-        if model.is_local:
-            # An edit to the model card is not worth quantizing again.
-            files = [path for path in companions(model.folder) if path.name != "README.md"]
-            files += [model.folder / name for name in weight_files(model.folder)]
-            files += sorted(model.folder.glob(CODE)) if model.trust_remote_code else []
+        files = local_files(model) if model.is_local else []
         return _spec("download", model.files, [_stamp(files)])
 
     def running(self, model: str, variant: str) -> list[str]:
