@@ -87,10 +87,13 @@ class _PortableOps(StandardOps):
         start, stop, step = (
             self.constant(n, np.float32) for n in (0, self._architecture.context, 1)
         )
+        length = None
         if rotary.thresholds:
             stop = self.cast(self._total, ir.DataType.FLOAT)
+            length = self.add(self.op("ReduceMax", self._positions, keepdims=0), self.constant(1))
+            length.name = interface.ROTARY_LENGTH
         positions = self.op("Unsqueeze", self.op("Range", start, stop, step), self.constant([1]))
-        return pairs, *self._turns(positions, rotary, pairs, self._total)
+        return pairs, *self._turns(positions, rotary, pairs, length)
 
     def _make_mask(self, window: int | None) -> ir.Value:
         """`[batch, 1, length, total]`: which columns each new token may attend to."""
@@ -106,5 +109,9 @@ class _PortableOps(StandardOps):
         visible = self.op("Or", earlier, self.op("Equal", columns, own))
         if window is None:
             return visible
-        is_near = self.op("Less", self.op("Sub", own, columns), self.constant(window))
+        # A window holds so many tokens, however much padding lies between them.
+        counts = self.op("CumSum", self._padding, one)
+        keys = self.op("Unsqueeze", counts, self.constant([1, 2]))
+        queries = self.op("Unsqueeze", self.op("Gather", counts, own, axis=1), self.constant([1]))
+        is_near = self.op("Less", self.op("Sub", queries, keys), self.constant(window))
         return self.op("And", visible, is_near)

@@ -10,7 +10,7 @@ from assay.artifact import read_manifest
 from assay.errors import AssayError
 from assay.model.traced import read_outline
 from assay.runtimes.onnx import interface
-from assay.runtimes.onnx.loading import TYPES, describe, graph_for, load
+from assay.runtimes.onnx.loading import TYPES, describe, graph_for, load, rotary_length
 from assay.runtimes.padding import Integers, LeftPaddedSession
 from assay.session import Logits, SessionSettings
 
@@ -29,9 +29,7 @@ class GrowingCacheSession(LeftPaddedSession):
         parts = (*self._outline.caches, *self._outline.states)
         self._outputs = [interface.LOGITS, *(interface.present(*part) for part in parts)]
         self._past: list[Any] = []
-        # The portable graph chooses its rotary frequencies by the mask's width.
-        passed = [n for n in self._outline.rotary_thresholds if n < self.capacity]
-        self._least_width = max(passed) + 1 if passed and not self._foreign else 0
+        self._rotary_length = 0 if self._foreign else rotary_length(self._outline, self.capacity)
 
     def describe(self) -> dict[str, str]:
         return describe(self.native, self._folder, self._settings)
@@ -51,7 +49,12 @@ class GrowingCacheSession(LeftPaddedSession):
 
     def _call(self, tokens: Integers, mask: Integers, positions: Integers) -> Any:
         past = self._past or [np.zeros((len(tokens), *shape)) for shape in self._shapes.values()]
-        if lead := max(self._least_width - mask.shape[1], 0):
+        cached, lead = mask.shape[1] - tokens.shape[1], max(self._rotary_length - mask.shape[1], 0)
+        if pins := positions.max() < self._rotary_length - 1:
+            # The graph chooses its frequencies by the highest position, which the mask's width
+            # must cover. One more column of padding states it, and is then dropped.
+            tokens, mask = np.pad(tokens, [(0, 0), (1, 0)]), np.insert(mask, cached, 0, axis=1)
+            positions = np.insert(positions, 0, self._rotary_length - 1, axis=1)
             mask = np.pad(mask, [(0, 0), (lead, 0)])
             past = [np.pad(cache, [(0, 0), (0, 0), (lead, 0), (0, 0)]) for cache in past]
         known = {
@@ -67,8 +70,8 @@ class GrowingCacheSession(LeftPaddedSession):
         start = time.perf_counter()
         logits, *self._past = self.native.run(self._outputs, inputs)
         self._count_call(start)
-        if lead:
-            self._past = [cache[:, :, lead:] for cache in self._past]
+        if pins:
+            self._past = [np.delete(cache[:, :, lead:], cached, axis=2) for cache in self._past]
         return logits
 
     def _clear_cache(self) -> None:

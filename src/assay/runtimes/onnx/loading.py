@@ -12,6 +12,7 @@ from assay.artifact import read_manifest
 from assay.config.base import suggest
 from assay.config.devices import kind_of
 from assay.errors import AssayError
+from assay.model.outline import Outline
 from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.providers import PROVIDERS, providers_for, refuse_fallback
 from assay.session import SessionSettings
@@ -32,6 +33,11 @@ def graph_for(foreign: dict[str, Any] | None, all_positions: bool) -> tuple[str,
     if foreign:
         return foreign["file"], foreign["logits"] == "all"
     return interface.MODEL if all_positions else interface.LAST_LOGITS_MODEL, all_positions
+
+
+def rotary_length(outline: Outline, capacity: int) -> int:
+    """The least length that has the rotary frequencies of a text that fills the `capacity`."""
+    return max((n + 1 for n in outline.rotary_thresholds if n < capacity), default=0)
 
 
 def load(graph: Path, settings: SessionSettings, cuda_graph: bool = False) -> Any:

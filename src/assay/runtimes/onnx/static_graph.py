@@ -18,7 +18,7 @@ from assay.model.outline import PARTS, Linear
 from assay.model.rotary import Rotary
 from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.graph import tidy
-from assay.runtimes.onnx.last_logits import after, keep_positions
+from assay.runtimes.onnx.last_logits import after, keep_last
 from assay.runtimes.onnx.ops import StandardOps, declare
 
 OPSET = 21  # the first with 4-bit integers and blocked DequantizeLinear
@@ -45,7 +45,7 @@ def save_static(model: ir.Model, window: int, folder: Path) -> list[str]:
     }
     last = ir.node("ArgMax", [values[interface.POSITION_IDS]], {"axis": 1})
     graph.append(last)
-    keep_positions(model, after(graph, values[_LAST_ATTENTION]), last.outputs[0])
+    keep_last(model, after(graph, values[_LAST_ATTENTION]), last.outputs[0])
     _save(model, window, folder / interface.LAST_LOGITS_MODEL)
     return [interface.MODEL, interface.LAST_LOGITS_MODEL, interface.STEP_MODEL]
 

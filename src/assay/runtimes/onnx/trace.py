@@ -4,6 +4,7 @@ As in a built graph, the weights are named inputs, so tracing reads none of them
 """
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from assay.model.plain import make_plain
 from assay.model.traced import runs_own_code
 from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.export import BATCH, LENGTH, OPSET, PAST, TOTAL
+from assay.runtimes.onnx.traced_padding import may_count_columns, windows_in_tokens, without_gaps
 
 LIBRARIES = ("torch", "transformers", "onnxscript")
 # The sample's sizes. torch would take a 0 or a 1 for fixed, and equal ones for the same.
@@ -57,12 +59,13 @@ def trace(source: Path, outline: Outline) -> ir.Model:
         results[interface.present(*key)] = {0: BATCH, 2: TOTAL} if grows else {0: BATCH}
     axes = [dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in ports.values()]
     try:
-        program = torch.export.export(
-            _Decoder(model, outline).eval(),
-            (tokens, mask, positions, past, weights),
-            dynamic_shapes=(*axes[:3], axes[3:], [None] * len(weights)),
-            strict=False,
-        )
+        with windows_in_tokens():
+            program = torch.export.export(
+                _Decoder(model, outline).eval(),
+                (tokens, mask, positions, past, weights),
+                dynamic_shapes=(*axes[:3], axes[3:], [None] * len(weights)),
+                strict=False,
+            )
         exported = torch.onnx.export(
             program,
             input_names=[*ports, *outline.shapes],
@@ -112,6 +115,19 @@ class _Decoder(nn.Module):
         positions: Tensor,
         past: Sequence[Tensor],
         weights: Sequence[Tensor],
+    ) -> tuple[Tensor, ...]:
+        forward = partial(self._forward, weights)
+        if may_count_columns(self._parts[0]) and not self._outline.states:
+            return without_gaps(forward, tokens, mask, positions, past)
+        return forward(tokens, mask, positions, past)
+
+    def _forward(
+        self,
+        weights: Sequence[Tensor],
+        tokens: Tensor,
+        mask: Tensor,
+        positions: Tensor,
+        past: Sequence[Tensor],
     ) -> tuple[Tensor, ...]:
         (model, caller), outline = self._parts, self._outline
         cache = new_cache(model, outline)

@@ -15,8 +15,8 @@ from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.bind import bind_weights
 from assay.runtimes.onnx.fp16 import narrow_activations
 from assay.runtimes.onnx.genai import GENAI_CONFIG, genai_config
-from assay.runtimes.onnx.graph import nodes, save
-from assay.runtimes.onnx.last_logits import keep_last_logits
+from assay.runtimes.onnx.graph import nodes
+from assay.runtimes.onnx.last_logits import save_pair
 from assay.runtimes.onnx.nbits import NBits
 from assay.runtimes.onnx.qdq import Qdq
 from assay.runtimes.onnx.shards import shard_graph
@@ -62,17 +62,14 @@ def _write_shard(shard: Shard, rank: int, folder: Path, variant: Variant) -> lis
     whole, last, data = (folder / interface.of_rank(file, rank) for file in files)
     model = shard_graph(shard.architecture)
     _bind(model, shard, data, variant)
-    save(model, whole)
-    keep_last_logits(model)
-    save(model, last)
+    save_pair(model, whole, last)
     return [whole.name, last.name, data.name]
 
 
 def save_graphs(model: ir.Model, outline: Outline, source: Path, folder: Path) -> list[str]:
     """Of a model whose weights are in the folder's data file already."""
-    save(model, folder / interface.MODEL)
-    keep_last_logits(model, is_traced=not isinstance(outline, Architecture))
-    save(model, folder / interface.LAST_LOGITS_MODEL)
+    whole, last = folder / interface.MODEL, folder / interface.LAST_LOGITS_MODEL
+    save_pair(model, whole, last, is_traced=not isinstance(outline, Architecture))
     if isinstance(outline, Architecture):
         is_fused = bool(nodes(model.graph, "GroupQueryAttention"))
         write_json(folder / GENAI_CONFIG, genai_config(outline, source, is_fused))

@@ -80,7 +80,11 @@ class StatefulAttention:
             return ops.select(ops.logical_and(is_earlier, real), floats(0), floats(_HIDDEN))
         # The conversion to paged attention drops the mask, and finds a window in this form only.
         true = ops.constant(np.array(True))
-        is_near = ops.bitwise_and(true, ops.greater(columns, ops.add(own, ints(-window))))
+        # A window holds so many tokens, however much padding lies between them.
+        counts = ops.cumsum(self._padding, ints(1))
+        keys = ops.unsqueeze(counts, ints([1, 2]))
+        queries = ops.unsqueeze(ops.gather(counts, own, ints(1)), ints(1))
+        is_near = ops.bitwise_and(true, ops.greater(keys, ops.add(queries, ints(-window))))
         visible = ops.bitwise_and(ops.bitwise_and(true, ops.bitwise_and(is_near, is_earlier)), real)
         visible = ops.broadcast(visible, ints([1, 1, 1, 1]), broadcast_spec="BIDIRECTIONAL")
         return ops.select(visible, floats(0), floats(_HIDDEN))

@@ -1,7 +1,7 @@
 """RotaryEmbedding twice, then Attention → GroupQueryAttention with the rotation inside.
 
-The fused operator takes positions from the mask's row sums, so rows must be padded on the right
-and `position_ids` goes. It can write the present cache over the past one.
+The fused operator takes positions from the mask's row sums, so `position_ids` goes. It can write
+the present cache over the past one. `any_padding` gives it rows in the form that it needs.
 """
 
 from typing import Any
