@@ -15,6 +15,8 @@ from assay.errors import AssayError
 Rows = Sequence[Sequence[int]]
 Logits = NDArray[np.float32]
 
+_LEAST_ROOM = 32
+
 
 @dataclass(frozen=True)
 class SessionSettings:
@@ -49,8 +51,11 @@ class Session(ABC):
         logits = self._feed(rows, all_positions=True)
         return [self._unpad(padded, len(row)) for padded, row in zip(logits, rows, strict=True)]
 
-    def prepare(self, batch: int) -> None:  # noqa: B027  (most sessions have nothing to do)
-        """Do now what the first steps at this batch size would otherwise have to do once."""
+    def prepare(self, batch: int, length: int = 0) -> None:  # noqa: B027  (most have nothing to do)
+        """Do now what the first steps at this batch size would otherwise have to do once.
+
+        The cache gets room for `length` tokens in each row. Past that, it grows as it is fed.
+        """
 
     def reset(self) -> None:
         """Empty the cache. The next call may have another batch size."""
@@ -86,6 +91,10 @@ class Session(ABC):
     @abstractmethod
     def _unpad(self, logits: Logits, length: int) -> Logits:
         """The positions of one padded row that belong to its `length` tokens."""
+
+    def _room_for(self, length: int) -> int:
+        """The slots of a cache that grows to hold `length` tokens. Doubling keeps copies rare."""
+        return min(self.capacity, max(_LEAST_ROOM, 1 << (length - 1).bit_length()))
 
     def _count_call(self, start: float) -> None:
         """After a call into the runtime that began at `start`, by `time.perf_counter`."""

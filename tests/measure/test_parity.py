@@ -67,13 +67,13 @@ def test_limits_fail_a_cache_that_loses_a_token(builds):
 def test_limits_fail_rows_that_share_their_pages(builds):
     """Paged attention has no mask. Its page table is what keeps rows apart."""
     session = load(builds.variant("openvino", "int4"))
-    allocate = session._allocate
+    grow = session._grow
 
-    def overlapping(batch):
-        allocate(batch)
+    def overlapping(pages):
+        grow(pages)
         session._pages["block_indices"] %= 2
 
-    session._allocate = overlapping
+    session._grow = overlapping
     assert builds.breaches(session, "int4")[-1].startswith("path_kl")
 
 

@@ -104,19 +104,32 @@ def optimum(folder, environment):
     return until_end(folder, found["alone"]), until_end(folder, found["padded"])
 
 
-def test_optimum_needs_the_portable_graph_for_a_batch(model):
+def test_optimum_gives_the_same_tokens_in_a_padded_batch(model):
     config = json.loads((model.source / "config.json").read_text())
     if config.get("head_dim", 0) * config["num_attention_heads"] > config["hidden_size"]:
         pytest.skip("optimum-onnx ignores a Llama's head_dim")
-    fused, portable = (model.variant("onnxruntime", "int4", portable=p) for p in (False, True))
-    alone, padded = optimum(fused, "optimum")
-    assert alone == ours(fused) != padded
-    # Padding changes the order of sums, which int8 activations can turn into another token.
-    together = zip(*islice(generate(load(portable), prompts(portable)), NEW_TOKENS), strict=True)
-    expected = ours(portable), until_end(portable, list(map(list, together)))
-    assert optimum(portable, "optimum") == expected
-    exact = model.variant("onnxruntime", "fp32", portable=True)
+    exact = model.variant("onnxruntime", "fp32")
     assert optimum(exact, "optimum") == (ours(exact),) * 2
+    for portable in (False, True):
+        folder = model.variant("onnxruntime", "int4", portable=portable)
+        # Padding changes the order of sums, which int8 activations can turn into another token.
+        together = zip(*islice(generate(load(folder), prompts(folder)), NEW_TOKENS), strict=True)
+        expected = ours(folder), until_end(folder, list(map(list, together)))
+        assert optimum(folder, "optimum") == expected
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_genai_gives_the_same_tokens_in_a_batch_that_it_pads_on_the_right(builds_of, portable):
+    folder = builds_of("mistral").variant("onnxruntime", "fp32", portable=portable)
+    model, rows = onnxruntime_genai.Model(str(folder)), prompts(folder)
+    settings, width = onnxruntime_genai.GeneratorParams(model), max(map(len, rows))
+    settings.set_search_options(max_length=width + NEW_TOKENS, batch_size=len(rows))
+    generator = onnxruntime_genai.Generator(model, settings)
+    generator.append_tokens(onnxruntime_genai.Tokenizer(model).encode_batch(PROMPTS))
+    while not generator.is_done():
+        generator.generate_next_token()
+    answers = [generator.get_sequence(n).tolist()[width:] for n in range(len(rows))]
+    assert until_end(folder, answers) == ours(folder)
 
 
 def test_optimum_intel(model):

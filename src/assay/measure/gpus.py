@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import psutil
 import pynvml
 
 from assay.config.devices import index_of, kind_of
@@ -18,8 +19,21 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 class Gpu:
     uuid: str
     name: str
-    total_bytes: int
+    own_bytes: int | None  # none if it shares the host's memory, as a GB10 does
     handle: Any
+
+    @property
+    def total_bytes(self) -> int:
+        return self.own_bytes or psutil.virtual_memory().total
+
+    @property
+    def capability(self) -> int:
+        """Such as 86 for 8.6."""
+        handle = self.handle
+        if self.uuid.startswith("MIG-"):
+            handle = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        return 10 * major + minor
 
     def used_bytes(self) -> int:
         """By any process, since in a container NVML does not know this one's id."""
@@ -73,8 +87,15 @@ def _all() -> tuple[Gpu | str, ...]:
 def _described(handle_of: Callable[[Any], Any], key: int | str) -> Gpu | str:
     """Or why it cannot be read, as with a card that is lost or is split by MIG."""
     try:
-        total = pynvml.nvmlDeviceGetMemoryInfo(handle := handle_of(key)).total
+        total = _own_bytes(handle := handle_of(key))
         uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
     except pynvml.NVMLError as error:
         return f"NVML cannot read GPU {key}: {error}."
     return Gpu(uuid, name, total, handle)
+
+
+def _own_bytes(handle: Any) -> int | None:
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle).total
+    except pynvml.NVMLError_NotSupported:
+        return None

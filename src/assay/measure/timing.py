@@ -28,7 +28,7 @@ class Run:
 
 def time_trial(trial: Trial, scratch: Path) -> dict[str, Any]:
     """For a fresh process, since the peak memory is the process's."""
-    gpus = gpus_for(trial.variant, trial.point.device)
+    gpus = [gpu for gpu in gpus_for(trial.variant, trial.point.device) if gpu.own_bytes]
     idle = sum(gpu.used_bytes() for gpu in gpus)
     start = time.perf_counter()
     session = trial.open(scratch)

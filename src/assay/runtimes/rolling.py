@@ -1,11 +1,14 @@
 """Run a static variant: a row at a time, a window at a time, on a cache that rolls."""
 
+import math
+import mmap
 import time
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from assay.artifact import read_manifest
 from assay.config.static import SINKS, Static
@@ -81,7 +84,7 @@ class RollingSession(Session):
     def _allocate(self, batch: int) -> None:
         (heads, width), context = self._outline.caches[0, "key"], self._shape.context
         shape = (batch, len(self._outline.caches), 1, heads, context, width)
-        self._cache = np.zeros(shape, np.float32)
+        self._cache = _untouched(shape)
         self._positions = np.full((batch, 1, context), _EMPTY, np.int32)
         names = [interface.past(*part) for part in self._outline.caches]
         self._feeds: list[dict[str, Any]] = [
@@ -108,3 +111,14 @@ class RollingSession(Session):
         self._cache[index][..., slots, :] = np.array(new)[..., :count, :]
         self._positions[index, 0, slots] = held
         return logits[0, :count]
+
+
+def _untouched(shape: tuple[int, ...]) -> NDArray[np.float32]:
+    """Zeros that take memory only where they are written, since the graph needs every slot.
+
+    numpy would ask for huge pages, of which a few tokens touch all.
+    """
+    memory = mmap.mmap(-1, max(4 * math.prod(shape), 1), flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.ndarray(shape, np.float32, memory)

@@ -4,11 +4,18 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 
+from assay.config import GROUP_SIZES
 from assay.runtimes.onnx.data_file import DataFile
 from assay.runtimes.onnx.graph import VENDOR
 from assay.weights import QuantizedWeight, pack
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; the only one that is fast on a CPU
+_CUDA_GROUP = 128  # the largest that its 4-bit product takes
+
+
+def in_cuda_groups(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same values, with repeated scales if CUDA needs smaller groups."""
+    return weight.regrouped(min(weight.group_size, _CUDA_GROUP)) if weight.bits == 4 else weight
 
 
 class NBits(DataFile):
@@ -50,14 +57,12 @@ class NBits(DataFile):
         )
 
     def _fitted(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:
-        """The same values, in smaller groups where CUDA's 4-bit kernels need that.
-
-        Its product takes none over 128, and its lookup misreads an odd row of zero points.
-        """
-        is_paired = name in self._tables and weight.zero_points is not None
-        while self._for_cuda and weight.bits == 4 and weight.group_size > 16:
-            if weight.group_size <= 128 and not (is_paired and weight.scales.shape[1] % 2):
-                break
+        """For CUDA, whose 4-bit lookup also misreads an odd row of zero points."""
+        if not self._for_cuda:
+            return weight
+        weight = in_cuda_groups(weight)
+        is_paired = name in self._tables and weight.bits == 4 and weight.zero_points is not None
+        while is_paired and weight.scales.shape[1] % 2 and weight.group_size > min(GROUP_SIZES):
             weight = weight.regrouped(weight.group_size // 2)
         return weight
 

@@ -14,6 +14,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError
+from assay.model.architecture import Architecture
+from assay.model.outline import Outline
 from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.loading import load
 from assay.runtimes.onnx.shared import OnnxSession
@@ -38,26 +40,27 @@ class DeviceSession(OnnxSession):
 
     def _open(self, graph: Path) -> Any:
         self._replay: Any = None
-        asked = self._settings.chosen.cuda_graph
-        suits = not (self._foreign or self._settings.profile or self._rank is not None)
-        if self._place[0] == "cuda" and not self._gives_all and (suits if asked is None else asked):
-            try:
-                if _can_replay(session := load(graph, self._settings, cuda_graph=True)):
-                    self._captures = True
-                    return session
-                del session
-            except native.Fail as error:
-                if "graph capture" not in str(error):
-                    raise
-        if asked and not (self._gives_all and not self._foreign):
-            raise AssayError("this graph cannot be captured whole. Leave cuda_graph out.")
-        self._captures = False
-        return load(graph, self._settings)
+        self._captures = self._wants_capture()
+        try:
+            session = load(graph, self._settings, self._captures)
+        except native.Fail as error:
+            raise _uncapturable() if "graph capture" in str(error) else error from None
+        if self._captures and not _can_replay(session):
+            raise _uncapturable()
+        return session
 
-    def _allocate_cache(self, shape: tuple[int, ...]) -> None:
-        self._replay, self._cache = None, []  # the old one is freed first
-        zeros = np.zeros(shape, self._types[interface.past(0, "key")])
-        self._cache = [self._moved(zeros) for _ in self._outline.caches] if shape[0] else []
+    def _wants_capture(self) -> bool:
+        """It is decided before loading, since finding out would take a second load."""
+        if self._place[0] != "cuda" or (self._gives_all and not self._foreign):
+            return False  # our token steps run in the other graph
+        if (asked := self._settings.chosen.cuda_graph) is not None:
+            return asked
+        is_usual = not (self._foreign or self._settings.profile or self._rank is not None)
+        return is_usual and _stays_on_device(self._outline)
+
+    def _zeros(self, shape: tuple[int, ...], start: Any = None) -> Any:
+        self._replay = None
+        return self._moved(super()._zeros(shape, None if start is None else start.numpy()))
 
     def _moved(self, array: Any) -> Any:
         value = ort.OrtValue.ortvalue_from_shape_and_type(
@@ -101,6 +104,17 @@ class DeviceSession(OnnxSession):
         self.native.run_with_iobinding(binding, options)
         binding.synchronize_outputs()
         self._count_call(start)
+
+
+def _stays_on_device(outline: Outline) -> bool:
+    """The others compute positions from a shape, on the host. A CUDA graph cannot copy them."""
+    if not isinstance(outline, Architecture) or outline.rotary_thresholds:
+        return False
+    return not any(layer.attention.sharpens_past for layer in outline.layers)
+
+
+def _uncapturable() -> AssayError:
+    return AssayError("this graph cannot be captured whole. Use the setting cuda_graph: false.")
 
 
 def _can_replay(session: Any) -> bool:

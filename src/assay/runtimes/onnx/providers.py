@@ -43,6 +43,7 @@ def providers_for(device: str, options: Any, cuda_graph: bool) -> list[Any]:
         ort.preload_dlls()  # from NVIDIA's pip packages, which are on no search path
         # TF32 would round an fp32 variant's matmuls to ten bits.
         own |= {"use_tf32": "0", "enable_cuda_graph": str(int(cuda_graph))}
+        own["arena_extend_strategy"] = "kSameAsRequested"  # else it grows by powers of two
     return [(PROVIDERS[kind], own)]
 
 

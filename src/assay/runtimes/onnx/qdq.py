@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from assay.runtimes.onnx.data_file import DataFile
+from assay.runtimes.onnx.nbits import in_cuda_groups
 from assay.weights import Bytes, QuantizedWeight, pack, unpack
 
 _TYPES = {
@@ -20,6 +21,7 @@ _TYPES = {
 
 class Qdq(DataFile):
     def product(self, x: ir.Value, name: str, weight: QuantizedWeight) -> ir.Value:
+        weight = in_cuda_groups(weight)  # ONNX Runtime fuses these operators into MatMulNBits
         (outputs, inputs), dtype = weight.shape, _TYPES[weight.bits, weight.zero_points is None]
         integers, scales, zero_points = self._stored(name, weight)
         width = _width(weight)
@@ -38,7 +40,7 @@ class Qdq(DataFile):
 
     def rows(self, name: str, table: QuantizedWeight, tokens: ir.Value) -> ir.Value:
         """Gather takes no 4-bit type, so it reads bytes, which a tied head shares."""
-        integers, scales, zero_points = self._stored(name, table)
+        integers, scales, zero_points = self._stored(name, table := in_cuda_groups(table))
         tokens = self.cast(tokens, ir.DataType.INT32)
         groups = self.constant(np.arange(table.shape[1]) // table.group_size, np.int32)
         values = self._integers(integers, tokens, table.bits)

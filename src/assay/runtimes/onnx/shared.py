@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from assay.artifact import read_manifest
 from assay.model.traced import read_outline
 from assay.runtimes.onnx import interface
-from assay.runtimes.onnx.loading import TYPES, describe, graph_for, load
+from assay.runtimes.onnx.loading import TYPES, describe, graph_for, load, rotary_length
 from assay.session import Logits, Rows, Session, SessionSettings
 
 # GroupQueryAttention scores every new token against every other, hidden or not. In chunks it skips
@@ -19,7 +19,7 @@ _PROMPT_CHUNK = 128
 
 
 class OnnxSession(Session):
-    """Rows are padded on the right, as GroupQueryAttention expects."""
+    """Rows are padded on the right, which any tool's graph with GroupQueryAttention takes."""
 
     _copies_inputs = False  # a binding takes a copy of what it has to move to another device
 
@@ -31,10 +31,8 @@ class OnnxSession(Session):
         self._foreign = read_manifest(folder).get("graph")
         chunk = settings.chosen.prompt_chunk
         self._chunk = _PROMPT_CHUNK * (settings.device == "cpu") if chunk is None else chunk
-        # With the same shapes in every token step, the runtime plans its memory once.
-        self._widest = min(self.capacity, self._outline.context)  # the rotary tables end there
-        # The graph chooses its rotary frequencies by the mask's width.
-        self._stays_wide = any(n < self._widest for n in self._outline.rotary_thresholds)
+        # A mask that is this wide makes the graph choose the rotary frequencies of the whole text.
+        self._least_width = rotary_length(self._outline, min(self.capacity, self._outline.context))
         self._file = ""
         self._load(all_positions=False)
         self._allocate(batch=0)
@@ -43,13 +41,19 @@ class OnnxSession(Session):
         described = describe(self.native, self._folder, self._settings)
         return described | {"prompt_chunk": str(self._chunk)}
 
-    def _run(self, rows: Rows, past: list[int], all_positions: bool) -> Logits:
-        batch, width = len(rows), max(map(len, rows))
-        if width == 1 and past == self._ready_after and not all_positions:
-            return self._next_tokens(rows, past)
-        self._load(all_positions)
+    def prepare(self, batch: int, length: int = 0) -> None:
         if batch != len(self._last_logits):
             self._allocate(batch)
+        if (length := max(length, self._least_width)) > self._room:
+            self._grow(self._room_for(length))
+
+    def _run(self, rows: Rows, past: list[int], all_positions: bool) -> Logits:
+        batch, width = len(rows), max(map(len, rows))
+        is_bound = width == 1 and past == self._ready_after and not all_positions
+        if is_bound and max(past) < self._room:
+            return self._next_tokens(rows, past)
+        self._load(all_positions)
+        self.prepare(batch, max(cached + len(row) for cached, row in zip(past, rows, strict=True)))
         logits = self._last_logits
         if all_positions:
             logits = np.empty((batch, width, logits.shape[2]), np.float32)
@@ -58,7 +62,7 @@ class OnnxSession(Session):
             chunk = 1
         # Another tool's pruned head takes the last column, even if that is padding.
         may_pad = self._gives_all or not self._foreign or min(map(len, rows)) == width
-        is_first = not (any(past) or self._stays_wide)  # as the operator tells from that width
+        is_first = not (any(past) or self._least_width)  # as the operator tells from that width
         if width == 1 or (width <= chunk and may_pad and is_first):
             self._step(range(batch), rows, past, logits)
             return logits
@@ -92,16 +96,27 @@ class OnnxSession(Session):
         return load(graph, self._settings)
 
     def _allocate(self, batch: int) -> None:
+        self._cache: list[Any] = [None] * len(self._outline.caches)
+        self._last_logits: Logits = np.empty((batch, 1, self._outline.vocabulary), np.float32)
+        self._room, self._bound_rows, self._ready_after = 0, None, []
+
+    def _grow(self, room: int) -> None:
+        """One layer at a time, so that the old cache and the new one are never both whole."""
         heads, width = self._outline.caches[0, "key"]
         if self._rank is not None:
             heads //= read_manifest(self._folder)["settings"]["tensor_parallel"]
-        self._allocate_cache((batch, heads, self.capacity, width))
-        self._last_logits: Logits = np.empty((batch, 1, self._outline.vocabulary), np.float32)
-        self._bound_rows, self._ready_after = None, []
+        self._binding.clear_binding_inputs()
+        self._binding.clear_binding_outputs()
+        for index, old in enumerate(self._cache):
+            self._cache[index] = self._zeros((len(self._last_logits), heads, room, width), old)
+        self._room, self._bound_rows, self._ready_after = room, None, []
 
-    def _allocate_cache(self, shape: tuple[int, ...]) -> None:
-        dtype = self._types[interface.past(0, "key")]
-        self._cache: Any = np.zeros((len(self._outline.caches), *shape), dtype)
+    def _zeros(self, shape: tuple[int, ...], start: Any = None) -> Any:
+        """One layer's keys or values, whose first slots hold those of `start`."""
+        cache = np.zeros(shape, self._types[interface.past(0, "key")])
+        if start is not None:
+            cache[:, :, : start.shape[2]] = start
+        return cache
 
     def _rows_of(self, cache: Any, indices: range) -> tuple[Any, ...]:
         return _buffer(cache[indices.start : indices.stop])
@@ -126,7 +141,9 @@ class OnnxSession(Session):
             padded[: len(row)] = row
         self._binding.bind_input(interface.INPUT_IDS, *_buffer(self._tokens))
         lengths = [cached + len(row) for cached, row in zip(past, rows, strict=True)]
-        columns = np.arange(max(*lengths, self._widest if width == 1 or self._stays_wide else 0))
+        # With the same shapes in every token step, the runtime plans its memory once.
+        widest = min(self._room, self._outline.context)  # the rotary tables end there
+        columns = np.arange(max(*lengths, widest if width == 1 or self._least_width else 0))
         self._mask = np.greater.outer(lengths, columns).astype(
             self._types[interface.ATTENTION_MASK]
         )

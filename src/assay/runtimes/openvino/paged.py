@@ -46,6 +46,7 @@ class PagedSession(Session):
             self._static = compiler.manifest["size_bytes"] <= _STATIC_STEP_UP_TO_BYTES
         self._batch = 0
         self._step_request: Any = None
+        self.request: Any = None  # the last that ran, for the profiler
 
     def describe(self) -> dict[str, str]:
         own = {"paged_attention": "true", "static_step": str(self._static).lower()}
@@ -54,19 +55,17 @@ class PagedSession(Session):
     def kernels(self) -> dict[str, int]:
         return count_kernels(self._compiled)
 
-    def prepare(self, batch: int) -> None:
-        if batch != self._batch:
-            self._allocate(batch)
+    def prepare(self, batch: int, length: int = 0) -> None:
+        self._make_room(batch, length)
         if self._step_request is None:
             self._step_request = self._make_step()
 
     def _run(self, rows: Rows, past: list[int], all_positions: bool) -> Logits:
         batch, width = len(rows), max(map(len, rows))
         if width == 1:
-            self.prepare(batch)
+            self.prepare(batch, max(past) + 1)
             return self._next_tokens(rows, past)
-        if batch != self._batch:
-            self._allocate(batch)
+        self._make_room(batch, max(n + len(row) for n, row in zip(past, rows, strict=True)))
         inputs = self._inputs(rows, past, all_positions)
         self._bind(self._prompt_request, inputs)
         flat = self._call(self._prompt_request)
@@ -80,22 +79,38 @@ class PagedSession(Session):
     def _unpad(self, logits: Logits, length: int) -> Logits:
         return logits[:length].copy()
 
+    def _make_room(self, batch: int, length: int) -> None:
+        if batch != self._batch:
+            self._allocate(batch)
+        if max(length, 1) > self._room:
+            self._grow(-(-self._room_for(length) // _PAGE))
+
     def _allocate(self, batch: int) -> None:
-        """Each row owns a fixed run of pages."""
-        self._batch, pages = batch, -(-self.capacity // _PAGE)
+        """The table has a place for each page that a row may get, so its shape never changes."""
+        self._batch, self._room, pages = batch, 0, -(-self.capacity // _PAGE)
         self._pages = {
-            "block_indices": np.arange(batch * pages, dtype=np.int32),
+            "block_indices": np.zeros(batch * pages, np.int32),
             "block_indices_begins": np.arange(batch + 1, dtype=np.int32) * pages,
         }
-        self._caches = {}
-        for port in self._compiled.inputs:
-            if port.any_name.startswith(_CACHES):
-                page = [size.get_length() for size in list(port.partial_shape)[1:]]
-                cache = ov.Tensor(port.element_type, [batch * pages, *page])
-                cache.data[:] = 0  # the kernel multiplies a page's unused rows by zero
-                self._caches[port.any_name] = cache
+        self._caches: dict[str, ov.Tensor] = {}
         self._prompt_request = self._request_of(self._compiled)
-        self._step_request = None
+        self._step_request = self.request = None
+
+    def _grow(self, pages: int) -> None:
+        """To so many pages a row. The rows take turns, so the old pages keep their numbers."""
+        numbers = np.arange(pages * self._batch).reshape(pages, self._batch)
+        self._pages["block_indices"].reshape(self._batch, -1)[:, :pages] = numbers.T
+        for port in self._compiled.inputs:
+            if (name := port.any_name).startswith(_CACHES):
+                page = [size.get_length() for size in list(port.partial_shape)[1:]]
+                cache = ov.Tensor(port.element_type, [numbers.size, *page])
+                cache.data[:] = 0  # the kernel multiplies a page's unused rows by zero
+                if name in self._caches:
+                    cache.data[: len(self._caches[name].data)] = self._caches[name].data
+                self._caches[name] = cache
+                for request in filter(None, (self._prompt_request, self._step_request)):
+                    request.set_tensor(name, cache)
+        self._room = pages * _PAGE
 
     def _make_step(self) -> ov.InferRequest:
         self._step_inputs = self._inputs([[0]] * self._batch, [0] * self._batch, False)

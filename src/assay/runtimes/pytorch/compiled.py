@@ -43,7 +43,7 @@ class CompiledSession(PyTorchSession):
             own["cuda_graph"] = str(not counters["inductor"]["cudagraph_skips"]).lower()
         return super().describe() | own
 
-    def prepare(self, batch: int) -> None:
+    def prepare(self, batch: int, length: int = 0) -> None:
         self.reset()
         self.feed([[0]] * batch)
         start = time.perf_counter()
