@@ -1,18 +1,31 @@
 """A model's own tokenizer."""
 
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from assay.errors import AssayError, describe
+from assay.model.chat_template import ChatTemplate
+from assay.model.control_tokens import ControlTokens
 from assay.model.files import require_tokenizer
 from assay.model.outline import Outline
 from assay.model.traced import runs_own_code
 
-# Some chat templates state today's date, which would make another text each day.
-_FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"
+_ATTEMPTS = 3
+_PART = 32_768  # characters that are counted at a time; a tokenizer takes 200 bytes for each
+_SEAM = 64  # tokens; more than a cut adds to a text's count
+
+
+class TooLongError(AssayError):
+    """Found without tokenizing all of the text."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__(
+            f"the prompt has over {most} tokens, and the context holds {most}. "
+            "Shorten it, or ask for a larger context."
+        )
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -33,27 +46,62 @@ def start_tokens(tokenizer: Any) -> list[int]:
     return encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)]
 
 
+def encode_text(tokenizer: Any, text: str, raw: bool, most: int | None = None) -> list[int]:
+    """With the start token. Unless it is `raw`, a control token in it stays text.
+
+    A text of far over `most` tokens is refused. One that is closer is left to the caller.
+    """
+    _check_length(tokenizer, text, most)
+    if raw:
+        return tokenizer(text, verbose=False)["input_ids"]
+    return _controls(tokenizer).encode(text, framed=True)
+
+
 def encode_chat(
     tokenizer: Any,
     messages: list[dict[str, Any]],
     add_generation_prompt: bool,
     fixed_date: bool = True,
+    most: int | None = None,
 ) -> list[int]:
+    """Only the template writes control tokens. `most` is as in `encode_text`."""
     if not tokenizer.chat_template:
         raise AssayError("the model has no chat template to format messages with. Use plain text.")
-    try:
-        text = tokenizer.apply_chat_template(
-            messages,
-            add_generation_prompt=add_generation_prompt,
-            tokenize=False,
-            chat_template=_FIXED_DATE * fixed_date + tokenizer.get_chat_template(),
-        )
-    except TemplateError as error:
-        raise AssayError(
-            f"the model's chat template refuses the chat that starts "
-            f"{messages[0]['content']!r:.60} ({error}). Correct or remove that chat."
-        ) from None
-    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    template = _template(tokenizer, tokenizer.get_chat_template())
+    render = partial(
+        template.render, add_generation_prompt=add_generation_prompt, fixed_date=fixed_date
+    )
+    for _ in range(_ATTEMPTS):
+        text = render(messages)
+        _check_length(tokenizer, text, most)
+        if (own := template.own_tokens(messages, text, render)) is not None:
+            return template.controls.encode(text, own)
+    raise AssayError(
+        "the model's chat template writes another text each time, so its control tokens cannot be "
+        "told from a message's. Remove the time or the random choice from the template."
+    )
+
+
+@lru_cache(maxsize=2)
+def _template(tokenizer: Any, source: str) -> ChatTemplate:
+    return ChatTemplate(tokenizer, source)
+
+
+@lru_cache(maxsize=2)
+def _controls(tokenizer: Any) -> ControlTokens:
+    return ControlTokens(tokenizer)
+
+
+def _check_length(tokenizer: Any, text: str, most: int | None) -> None:
+    """By tokens, since no count of characters is too many for a tokenizer that drops spaces."""
+    if most is None or len(text) <= _PART:
+        return
+    least = 0
+    for start in range(0, len(text), _PART):
+        part = tokenizer(text[start : start + _PART], add_special_tokens=False, verbose=False)
+        least += max(len(part["input_ids"]) - _SEAM, 0)
+        if least > most:
+            raise TooLongError(most)
 
 
 def check_context(length: int, outline: Outline) -> None:

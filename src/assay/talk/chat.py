@@ -19,7 +19,8 @@ class Chat:
     def __init__(self, writer: Writer, system: str | None, options: Options) -> None:
         if not writer.codec.has_template:
             raise AssayError("the model has no chat template. Use generate, or an instruct model.")
-        writer.codec.encode("Hello", system)  # a template may refuse a system prompt
+        # A template may refuse a system prompt, and so may the context.
+        writer.codec.encode("Hello", system, most=writer.session.capacity)
         self._writer, self._system, self._options = writer, system, options
         self.reset()
 
@@ -32,7 +33,7 @@ class Chat:
         """Ctrl-C ends the answer, and what there is of it stays in the conversation."""
         writer, session = self._writer, self._writer.session
         messages = [*self.messages, {"role": "user", "content": message}]
-        if len(writer.codec.encode(messages, self._system)) > session.span:
+        if not writer.codec.fits(messages, self._system, session.span):
             messages = self._shortened(messages, written=0)
         turn = self.dropped_turns + len(self.messages) // 2
         draft = writer.draft(messages, self._options, self._system, number=turn, on_text=on_text)
@@ -52,8 +53,10 @@ class Chat:
         return answer
 
     def _shortened(self, messages: list[Message], written: int) -> list[Message]:
-        room = _FULLEST * self._writer.session.span - written
-        while len(messages) > 1 and len(self._writer.codec.encode(messages, self._system)) > room:
+        codec, room = self._writer.codec, int(_FULLEST * self._writer.session.span) - written
+        if not codec.fits(messages[-1:], self._system, room):
+            return messages[-1:]
+        while not codec.fits(messages, self._system, room):
             messages = messages[2:]
         return messages
 

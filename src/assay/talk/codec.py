@@ -6,7 +6,13 @@ from pathlib import Path
 from assay.errors import AssayError
 from assay.generate.options import Options
 from assay.model.files import special_tokens
-from assay.model.tokenizer import check_vocabulary, encode_chat, load_tokenizer
+from assay.model.tokenizer import (
+    TooLongError,
+    check_vocabulary,
+    encode_chat,
+    encode_text,
+    load_tokenizer,
+)
 from assay.model.traced import read_outline
 
 Messages = Sequence[Mapping[str, str]]
@@ -31,7 +37,18 @@ class Codec:
             raise AssayError("raw text has no system prompt and no messages. Leave raw out.")
         return is_plain and (raw or not self.has_template)
 
-    def encode(self, prompt: Prompt, system: str | None = None, raw: bool = False) -> list[int]:
+    def fits(self, prompt: Prompt, system: str | None, room: int) -> bool:
+        try:
+            return len(self.encode(prompt, system, most=room)) <= room
+        except TooLongError:
+            return False
+
+    def encode(
+        self, prompt: Prompt, system: str | None = None, raw: bool = False, most: int | None = None
+    ) -> list[int]:
+        """A prompt of far over `most` tokens is refused, with most of it unread."""
+        if not isinstance(system, str | None):
+            raise AssayError(f"system is {system!r:.80}. Pass a text.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not isinstance(messages, Sequence) or not all(map(_is_a_message, messages)):
             raise AssayError(
@@ -42,14 +59,14 @@ class Codec:
         if not messages or not messages[-1]["content"]:
             raise AssayError("the prompt is empty. Give it some text.")
         try:
-            "".join(message["content"] for message in messages).encode()
+            "".join(message["role"] + message["content"] for message in messages).encode()
         except UnicodeEncodeError:
             raise AssayError("the prompt is not valid Unicode. Pass it as UTF-8.") from None
         if self.continues(prompt, system, raw):
-            tokens = self._tokenizer(prompt, verbose=False)["input_ids"]
+            tokens = encode_text(self._tokenizer, messages[0]["content"], raw, most)
         else:
             chat = list(map(dict, messages))
-            tokens = encode_chat(self._tokenizer, chat, True, fixed_date=not self._is_today)
+            tokens = encode_chat(self._tokenizer, chat, True, not self._is_today, most)
         if not tokens:
             raise AssayError("the model's tokenizer finds no token in the prompt. Use other text.")
         check_vocabulary([tokens], self._outline)

@@ -24,7 +24,7 @@ class Writer:
         number: int = 0,
         on_text: OnText | None = None,
     ) -> Draft:
-        tokens = self.codec.encode(prompt, system, raw)
+        tokens = self.codec.encode(prompt, system, raw, self.session.capacity)
         if len(tokens) > self.session.capacity:
             raise AssayError(
                 f"the prompt has {len(tokens)} tokens, and the context holds "
