@@ -77,11 +77,29 @@ def test_a_point_keeps_its_samples_and_none_of_its_callers_memory(builds, tmp_pa
     assert 0 < record["figures"]["peak_memory_mb"] < ballast.nbytes / 1e6
 
 
-@pytest.mark.parametrize(("sequence", "skipped"), [(123, False), (124, True)])
-def test_a_point_past_the_context_is_skipped(builds, tmp_path, sequence, skipped):
-    point = POINT.model_copy(update={"sequence": sequence})
+def test_a_point_past_the_context_is_skipped(builds, tmp_path):
+    point = POINT.model_copy(update={"sequence": 125})
     benchmark(trial(builds.variant("onnxruntime", "int4"), point), tmp_path / "point.json")
-    assert ("context of 128" in read_record(tmp_path / "point.json").get("skipped", "")) == skipped
+    assert "context of 128" in read_record(tmp_path / "point.json")["skipped"]
+
+
+@pytest.mark.parametrize(
+    ("model", "runtime", "keys"),
+    [
+        ("tied", "onnxruntime", {}),
+        ("tied", "onnxruntime", {"portable": True}),
+        ("tied", "onnxruntime", {"static": {"context": 128, "window": 8}}),
+        ("tied", "openvino", {}),
+        ("tied", "pytorch", {}),
+        ("traced-gpt2", "onnxruntime", {}),  # which has no position past its context
+    ],
+)
+def test_a_point_that_fills_the_context_runs(builds_of, tmp_path, model, runtime, keys):
+    point = POINT.model_copy(update={"sequence": 124, "warmup": 0, "runs": 1})
+    full = trial(builds_of(model).variant(runtime, "fp32", **keys), point)
+    assert full.obstacle() is None
+    time_runs(session := full.open(tmp_path), point, full.prompts())
+    assert session.lengths == [128] * 3
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "pytorch", *foreign.MAKERS])

@@ -30,16 +30,21 @@ class Trial(BaseModel):
             logical_cpus() if self.settings.hyper_threading else self.cores
         )
 
+    @property
+    def _fed(self) -> int:
+        """Tokens per row. The last new one is chosen, but never fed."""
+        return self.point.sequence + self.point.new_tokens - 1
+
     def obstacle(self) -> str | None:
         """Why it cannot run."""
         context, point = read_outline(self.variant).context, self.point
-        if point.sequence + point.new_tokens > context:
+        if self._fed > context:
             return (
                 f"{point.sequence} prompt and {point.new_tokens} new tokens exceed the model's "
                 f"context of {context}."
             )
         static = read_manifest(self.variant)["settings"].get("static")
-        if static and point.sequence + point.new_tokens - 1 > static["context"]:
+        if static and self._fed > static["context"]:
             return (
                 f"{point.sequence} prompt and {point.new_tokens} new tokens would roll the static "
                 f"context of {static['context']}, which is less work than the other variants do."
@@ -63,9 +68,8 @@ class Trial(BaseModel):
     def open(self, scratch: Path, profile: bool = False) -> Session:
         """A session that has nothing left to compile."""
         point = self.point
-        capacity = point.sequence + point.new_tokens - 1
         settings = SessionSettings(
-            point.device, self.threads, capacity, self.settings, scratch, profile
+            point.device, self.threads, self._fed, self.settings, scratch, profile
         )
         session = open_session(self.variant, settings)
         session.prepare(point.batch)
