@@ -78,6 +78,10 @@ def test_no_config_is_overwritten_or_left_behind(builds, capsys):
         ("-j 1", "-j 1"),
         ("-j1", "-j1"),
         ("--jobs=1", "--jobs=1"),
+        ("-nj1", "-nj1"),
+        ("-c4", "-c4"),
+        ("-eslurm", "-eslurm"),
+        ("--profile none", "--cores all --profile none"),
         ("all", "--cores all all"),
         ("{}/results/summary.csv", "--cores all results/summary.csv"),
         (
@@ -91,6 +95,58 @@ def test_what_snakemake_is_given(typed, passed, monkeypatch):
     monkeypatch.setattr(os, "execv", lambda _, arguments: given.extend(arguments))
     assert main(["init"]) == main(["run", *typed.format(Path.cwd()).split()]) == 0
     assert given[given.index("--snakefile") + 2 :] == passed.split()
+
+
+@pytest.fixture
+def given(monkeypatch):
+    arguments = []
+    monkeypatch.setattr(os, "execv", lambda _, own: arguments.extend(own))
+    return arguments
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-dout",
+        "-d=out",
+        "-ndout",
+        "-nd out",
+        "--dir out",
+        "--directory=out",
+        "-d first -d out",
+        "--profile mine",
+    ],
+)
+def test_the_config_is_written_where_snakemake_will_look(builds, flags, given):
+    Path("mine").mkdir()
+    Path("mine/config.yaml").write_text("directory: out\n")
+    assert main(["run", str(builds.root / "model"), *flags.split()]) == 0
+    assert sorted(map(str, Path().glob("**/config.yaml"))) == [
+        "mine/config.yaml",
+        "out/config.yaml",
+    ]
+    assert given[-len(flags.split()) :] == flags.split()
+
+
+@pytest.mark.parametrize("flags", ["--profile slurm", "--profile=slurm", "--prof slurm"])
+def test_the_shipped_profile_however_it_is_spelled(flags, given):
+    assert main(["init"]) == main(["run", *flags.split()]) == 0
+    passed = " ".join(given[given.index("--snakefile") + 2 :])
+    assert passed == flags.replace("slurm", str(ROOT / "profiles" / "slurm"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--typo", "unrecognized arguments: --typo"),
+        ("--configf a.yaml", "ambiguous option: --configf"),
+        ("-c many", "cores"),
+        ("--profile absent", "no profile.yaml"),
+    ],
+)
+def test_flags_that_snakemake_refuses_leave_no_config(builds, flags, message, given, capsys):
+    assert main(["run", str(builds.root / "model"), *flags.split()]) == 1
+    assert (message in capsys.readouterr().err, CONFIG.exists(), given) == (True, False, [])
 
 
 @pytest.mark.parametrize("flags", ["--configfile config.yaml deep.yaml", "--configfiles=deep.yaml"])

@@ -1,10 +1,10 @@
 """`assay init` and `assay run`."""
 
+import io
 import os
-import re
 import sys
 from argparse import Namespace
-from contextlib import chdir
+from contextlib import chdir, redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,25 +30,53 @@ def run(parsed: Namespace) -> None:
     model = flags.pop(0) if has_model else None
     if find_spec("snakemake") is None:
         raise AssayError("this needs Snakemake. Install llm-assay with its dependencies.")
-    flags, named = _config_files(flags)
-    if not named:
-        _prepare(model, Path(_value(flags, "-d", "--directory") or "."))
+    own = ["--snakefile", str(HOME / "Snakefile")]
+    flags = _targets_first(_with_shipped_profile(flags))
+    asked = _as_snakemake_reads([*own, *flags])
+    if not asked.configfile:
+        _prepare(model, Path(asked.directory or "."))
     elif model is not None:
         raise AssayError("--configfile names its own models. Leave the model or the flag out.")
-    for path in named:
+    for path in asked.configfile:
         read_yaml(Path(path))  # Snakemake reads it first, with no limits and with tracebacks
-    own = ["-m", "snakemake", "--snakefile", str(HOME / "Snakefile")]
-    profile = _value(flags, "--profile")
-    if profile == "slurm" and not Path(profile).exists():
-        if find_spec("snakemake_executor_plugin_slurm") is None:
-            raise AssayError("this needs snakemake-executor-plugin-slurm. Install it with pip.")
-        at = next(n for n, flag in enumerate(flags) if flag.partition("=")[0] == "--profile")
-        flags[at : at + 1 + ("=" not in flags[at])] = [f"--profile={HOME / 'profiles' / profile}"]
-    has_jobs = any(re.fullmatch(r"--jobs(=.*)?|-j\w*", flag) for flag in flags)  # locally, cores
-    if not (profile or has_jobs or _value(flags, "--executor", "-e")):
-        own += ["--cores", "all"]  # the user's flags come last, and so win
+    if not (asked.cores or asked.jobs) and asked.executor in (None, "local", "dryrun", "touch"):
+        own += ["--cores", "all"]
     sys.stdout.flush()
-    os.execv(sys.executable, [sys.executable, "-P", *own, *flags])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", *own, *flags])
+
+
+def _as_snakemake_reads(flags: list[str]) -> Namespace:
+    """With what its profiles set. Flags can be joined, shortened and repeated in many ways."""
+    from snakemake.cli import parse_args
+
+    said = io.StringIO()  # which profiles it uses, as it will say again
+    try:
+        with redirect_stderr(said):
+            return parse_args(flags)[1]
+    except SystemExit as stop:
+        if not stop.code:  # it has printed its help or its version
+            raise
+        why = said.getvalue().strip().rpartition("\n")[2].partition("rror: ")[2]
+    except Exception as error:  # the parsers of its values share no narrower class
+        why = str(error)
+    raise AssayError(f"Snakemake refuses the flags: {why.rstrip('. ')}. See snakemake --help.")
+
+
+def _with_shipped_profile(flags: list[str]) -> list[str]:
+    changed = list(flags)
+    for at, (before, flag) in enumerate(zip(["", *flags], flags, strict=False)):
+        name, equals, value = flag.rpartition("=")
+        is_named = _spells(name if equals else before, "--profile", "--p")
+        if is_named and value == "slurm" and not Path(value).exists():
+            if find_spec("snakemake_executor_plugin_slurm") is None:
+                raise AssayError("this needs snakemake-executor-plugin-slurm. Install it with pip.")
+            changed[at] = f"{name}{equals}{HOME / 'profiles' / value}"
+    return changed
+
+
+def _spells(flag: str, name: str, shortest: str) -> bool:
+    """argparse takes any start of a flag's name, and itself refuses one that is ambiguous."""
+    return name.startswith(flag) and flag.startswith(shortest)
 
 
 def _relative(flag: str) -> str:
@@ -62,22 +90,14 @@ def _is_a_target(flag: str) -> bool:
     return is_result or (flag == "all" and not Path(flag).exists())
 
 
-def _config_files(flags: list[str]) -> tuple[list[str], list[str]]:
-    """The flags, with a target that Snakemake would take for a config moved first; the configs."""
-    targets, others, files, is_listing = [], [], [], False
+def _targets_first(flags: list[str]) -> list[str]:
+    """Snakemake would take a target after `--configfile` for one more config."""
+    targets, others, is_listing = list[str](), list[str](), False
     for flag in flags:
-        name, equals, value = flag.partition("=")
         if flag.startswith("-"):
-            is_named = name in ("--configfile", "--configfiles")
-            files += [value] if is_named and equals else []
-            is_listing = is_named and not equals
-        elif is_listing and _is_a_target(flag):
-            targets.append(flag)
-            continue
-        elif is_listing:
-            files.append(flag)
-        others.append(flag)
-    return targets + others, files
+            is_listing = _spells(flag, "--configfiles", "--configf")
+        (targets if is_listing and _is_a_target(flag) else others).append(flag)
+    return targets + others
 
 
 def _prepare(model: str | None, folder: Path) -> None:
@@ -110,11 +130,3 @@ def _write(model: str | None) -> None:
     with _CONFIG.open("x", encoding="utf-8") as file:
         file.write(text)
     print(f"Wrote {_CONFIG.absolute()}.")
-
-
-def _value(flags: list[str], *names: str) -> str | None:
-    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
-        name, equals, value = flag.partition("=")
-        if name in names:
-            return value if equals else following
-    return None
