@@ -1,5 +1,8 @@
 """`assay generate` and `assay chat`, as a user runs them."""
 
+import datetime
+import decimal
+import io
 import json
 import os
 import pty
@@ -10,9 +13,11 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from pyarrow import parquet
 
 import assay
 from assay.cli.main import main
@@ -46,20 +51,78 @@ def test_a_prompt_after_the_flags(folder):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("p.txt", "\ufeffone\r\n\r\n=two, 水\r\n"),
+        ("p.txt", "\ufeffone\r\n\r\n=two, 水\r\n\r\n"),
         ("p.CSV", 'id,Prompt\n1,one\n,\n2,"=two, 水"\n'),
-        ("p.jsonl", '{"prompt": "one"}\n\n{"prompt": "=two, 水"}'),
+        ("p.jsonl", '{"prompt": "one"}\n\n{"prompt": ""}\n{"prompt": "=two, 水"}'),
     ],
 )
-def test_a_file_of_prompts(folder, tmp_path, name, content, capsys, monkeypatch):
+def test_a_file_of_prompts(folder, tmp_path, name, content, generated):
     (tmp_path / name).write_bytes(content.encode())
-    monkeypatch.setattr("assay.cli.talking.spare_torch", lambda _: None)
-    flags = ["--prompts", str(tmp_path / name), "--json", "--max-new-tokens", "5"]
-    assert main(["generate", str(folder), *flags]) == 0
-    rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
-    assert [row["prompt"] for row in rows] == ["one", "=two, 水"]
+    rows = list(map(json.loads, generated(tmp_path / name, "--json").splitlines()))
+    assert [(row["row"], row["prompt"]) for row in rows] == [(1, "one"), (2, ""), (3, "=two, 水")]
     alone = assay.load(folder).generate("=two, 水", assay.Options(max_new_tokens=5))
-    assert (rows[1]["tokens"], rows[1]["text"]) == (alone.tokens, alone.text)
+    assert (rows[2]["tokens"], rows[2]["text"]) == (alone.tokens, alone.text)
+    assert list(rows[1]) == list(rows[2])
+    assert [rows[1][key] for key in vars(alone)] == [None] * len(vars(alone))
+    assert f"[2]\n\n[3] =two, 水\n{alone.text}\n" in generated(tmp_path / name)
+
+
+@pytest.fixture
+def generated(folder, capsys, monkeypatch):
+    monkeypatch.setattr("assay.cli.talking.spare_torch", lambda _: None)
+
+    def run(path, *flags):
+        code = main(["generate", str(folder), f"--prompts={path}", "--max-new-tokens=5", *flags])
+        return capsys.readouterr()[code]
+
+    return run
+
+
+def test_a_column_with_the_name_of_one_of_our_keys_is_kept(tmp_path, generated):
+    (tmp_path / "p.csv").write_text("row,body,prompt,text,input_text,label\n7,Hi,a,b,c,d\n")
+    line = json.loads(generated(tmp_path / "p.csv", "--json", "--column", "body"))
+    assert (line["row"], line["prompt"], len(line["tokens"])) == (1, "Hi", 5)
+    assert list(line.items())[-5:] == [
+        ("input_row", "7"),
+        ("input_prompt", "a"),
+        ("input_input_text", "b"),
+        ("input_text", "c"),
+        ("label", "d"),
+    ]
+
+
+def test_parquets_values_become_valid_json(tmp_path, generated):
+    values = {
+        "day": (datetime.date(2025, 1, 2), "2025-01-02"),
+        "when": (datetime.datetime(2025, 1, 2, 3, 4), "2025-01-02T03:04:00"),
+        "took": (datetime.timedelta(minutes=1), 60),
+        "price": (decimal.Decimal("1.10"), "1.10"),
+        "blob": (b"\xff\0", "/wA="),
+        "scores": ([float("nan"), -float("inf"), 1.5], [None, "-Infinity", 1.5]),
+        "inner": ({"blob": b"a"}, {"blob": "YQ=="}),
+    }
+    columns = {name: [stored] * 2 for name, (stored, _) in values.items()}
+    parquet.write_table(pa.table(columns | {"prompt": [None, "Hi"]}), tmp_path / "p.parquet")
+    lines = generated(tmp_path / "p.parquet", "--json").splitlines()
+    blank, asked = (json.loads(line, parse_constant=pytest.fail) for line in lines)
+    assert (blank["row"], blank["text"], asked["row"], asked["prompt"]) == (1, None, 2, "Hi")
+    assert {name: asked[name] for name in values} == {n: own for n, (_, own) in values.items()}
+
+
+def test_a_refused_prompt_is_named_by_its_row(tmp_path, generated):
+    (tmp_path / "p.csv").write_text("id,prompt\n1,\n2,Hi\n3," + "x" * 100_000)
+    assert "p.csv: line 4: prompt 3: the prompt has over 128 tokens" in generated(
+        tmp_path / "p.csv"
+    )
+
+
+@pytest.mark.parametrize("name", ["generate", "chat"])
+def test_standard_input_is_not_read_without_end(folder, name, generated, capsys, monkeypatch):
+    piped = io.BytesIO(b"x" * 2**25)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(piped))
+    assert main([name, str(folder)]) == 1
+    assert "the prompt has over 16,777,216 characters" in capsys.readouterr().err
+    assert piped.tell() < 2**25
 
 
 @pytest.mark.parametrize(

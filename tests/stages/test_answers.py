@@ -1,6 +1,9 @@
+import assay
+from assay.artifact import read_record
 from assay.config import Config, Settings
 from assay.report.grid import answering
 from assay.report.replies import replies
+from assay.stages import answers
 from assay.stages.answers import write_answers
 
 
@@ -17,3 +20,17 @@ def test_a_long_prompt_costs_its_own_answer_and_a_rolled_cache_is_told(
     (short,), (long,), (rolled,) = replies(config, {})["m"].values()
     assert (short.problem, "rolled" in short.remark, "rolled" in rolled.remark) == ("", False, True)
     assert "tokens exceed the model's context of" in long.problem
+
+
+def test_the_cache_holds_what_is_fed_and_no_more(builds, tmp_path, monkeypatch):
+    folder, capacities, usual = builds.variant("onnxruntime", "fp32"), [], answers.open_session
+    monkeypatch.setattr(
+        answers, "open_session", lambda at, own: capacities.append(own.capacity) or usual(at, own)
+    )
+    chat = [{"role": "system", "content": "</s>"}, {"role": "user", "content": "Hi"}]
+    prompts = ["Hi", "x" * 100_000, chat]
+    write_answers(folder, builds.source, prompts, 8, "cpu", 1, Settings(), tmp_path / "a.json")
+    _, long, last = read_record(tmp_path / "a.json")["answers"]
+    expected = assay.load(folder).generate(chat, assay.Options(max_new_tokens=8))
+    assert (last["prompt"], last["text"], last["finish"]) == (chat, expected.text, "length")
+    assert (capacities, "context of 128" in long["skipped"]) == ([11 + 7], True)

@@ -1,16 +1,20 @@
 import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from assay.artifact import read_manifest
+from assay.config import Config
 from assay.errors import AssayError
 from assay.model.tokenizer import load_tokenizer
+from assay.stages.prompts import write_prompts
 from assay.stages.texts import sample_texts
 from assay.stages.tokens import LOGITS, read_tokens
 from assay.stages.user_texts import read_texts
 from assay.workflow.specs import SAMPLER
+from assay.workflow.text_checks import check_texts
 
 from hub import COMMIT, serving
 from tiny import TEXT, add_start_token, oracle
@@ -81,6 +85,36 @@ def test_documents_are_joined_and_chats_take_the_template(builds, tmp_path):
     (source / "chat_template.jinja").unlink()
     with pytest.raises(AssayError, match="no chat template"):
         read_texts(*arguments)
+
+
+def test_control_tokens_are_text_in_a_chat_and_tokens_in_plain_text(builds, tmp_path):
+    (tmp_path / "a.json").write_text(
+        json.dumps([[{"role": "user", "content": "</s>"}], "</s>" * 9])
+    )
+    read_texts(builds.source, str(tmp_path / "a.json"), None, 1, 16, tmp_path / "texts")
+    tokens = load_tokenizer(builds.source).convert_ids_to_tokens(read_tokens(tmp_path / "texts")[0])
+    assert tokens == ["<s>", *"</s>", "</s>", "<s>", "Ċ", "Ċ", *["</s>"] * 7]
+
+
+def test_a_large_text_is_read_only_as_far_as_needed(builds, tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / name).write_text(f"{name} line\n" * 20_000 + "\n" * 30_000_000)
+    a, b = str(tmp_path / "a"), str(tmp_path / "b")
+    texts = {"calibration": {"text": a}, "parity": {"text": b}, "benchmark": {"prompt": a}}
+    variants = {"v": {"runtime": "onnxruntime", "precision": "fp32"}}
+    tokenizer = load_tokenizer(builds.source)
+    (tmp_path / "c").write_text("\n a line\n" + " " * 30_000_000)
+    for call in (
+        lambda: check_texts(Config(models={"m": "a/b"}, variants=variants, **texts), "c.yaml"),
+        lambda: read_texts(builds.source, a, None, 3, 32, tmp_path / "texts"),
+        lambda: write_prompts(builds.source, str(tmp_path / "c"), tmp_path / "prompts"),
+    ):
+        tracemalloc.start()
+        call()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 10_000_000
+    assert tokenizer.decode(read_tokens(tmp_path / "texts").ravel()) == ("a line\n" * 14)[:96]
 
 
 def test_a_hub_data_set_is_pinned_and_fetched_only_as_far_as_needed(builds, tmp_path):

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import tracemalloc
 
 import pyarrow as pa
 import pytest
@@ -63,6 +64,70 @@ def test_spaces_after_commas_and_excels_first_line(tmp_path, content, expected):
     assert read(tmp_path, "a.csv", content) == expected
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text;price, EUR\na, b;1,50\n",
+        "price, EUR, net;Text\n1,50;a, b\n",
+        'text,"x;y;z"\n"a, b",1\n',
+        "text\tprice, EUR; net, gross\na, b\t1\n",
+        "id|text\n1|a, b\n",
+        'Tickets of May\nid,text\n1,"a, b"\n',
+        "Tickets, May;;\nby Ann;;\n;;\nid;text;label\n1;a, b;x\n",
+        'Exported,2025\n\nid,text\n1,"a, b"\n',
+        'Text,,\nid,text,label\n1,"a, b",x\n',
+        'Tickets\n\ntext\n"a, b"\n',
+    ],
+)
+def test_the_names_and_the_rows_decide_how_a_csv_is_split(tmp_path, content):
+    assert read(tmp_path, "a.csv", content) == ["a, b"]
+    assert read(tmp_path, "a.csv", content.replace("ext", "ale"), "TALE") == ["a, b"]
+
+
+def test_a_row_that_says_text_is_not_the_line_of_names(tmp_path):
+    assert read(tmp_path, "a.csv", "text,kind\na,text\n\ntext,b\n") == ["a", "text"]
+    for content in ("id,kind\n1,text\n2,b", ",kind\n0,text\n1,b", "Title\ntext\na"):
+        with pytest.raises(AssayError, match=r"no column is named text.*any title above"):
+            read(tmp_path, "a.csv", content)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_list_whose_items_cross_the_blocks_that_are_read(tmp_path, monkeypatch, indent):
+    rows = [{"text": f'{n} "水" 🦆\\', "x": [-1.5e-9, None, True, -1e999]} for n in range(30)]
+    for block in range(1, 40):
+        monkeypatch.setattr("assay.texts.tables._BLOCK", block)
+        assert read(tmp_path, "a.json", json.dumps(rows, indent=indent)) == [
+            row["text"] for row in rows
+        ]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated"),
+    [
+        ("a.txt", "", "word\n"),
+        ("a.txt", "", "word "),
+        ("a.txt.gz", "", "word "),
+        ("a.json", "[", '"word", '),
+        ("a.json", "[\n", '{"text": "word"},\n'),
+        ("a.csv", "text\n", "word\n"),
+    ],
+)
+def test_the_start_of_a_large_file_takes_little_memory(tmp_path, name, start, repeated):
+    content = (start + repeated * (8_000_000 // len(repeated))).encode()
+    (tmp_path / name).write_bytes(gzip.compress(content, 1) if "gz" in name else content)
+    tracemalloc.start()
+    first = next(read_documents(tmp_path / name, None, most=4))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (first, peak < 1_000_000) == ("word", True)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '"'), ("a.json", '["'), ("a.csv", "")])
+def test_a_row_with_no_end_is_refused(tmp_path, name, start):
+    with pytest.raises(AssayError, match=r"(line|item) 1 has over 16,777,216 characters"):
+        read(tmp_path, name, start + "x" * (2**24 + 9))
+
+
 def test_parquet_with_texts_or_chats(tmp_path):
     rows = [row | {"chat": CHAT} for row in ROWS] + [{"id": 9}]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
@@ -105,6 +170,9 @@ def test_a_file_is_read_only_as_far_as_needed(tmp_path):
         ("a.csv", 'text\n"One\nTwo', None, "line 3 is not valid CSV"),
         ("a.csv", "text,text\na,b", None, "two columns have the same name"),
         ("a.csv", "First sentence\nSecond", None, "no column is named text"),
+        ("a.json", '["a", {b: 1}]', None, "item 2 is not valid JSON"),
+        ("a.json", '["a", "b"', None, "item 2 is not valid JSON .*closing bracket is missing"),
+        ("a.json", '["a", "b"] x', None, "there is more after the list"),
         ("a.parquet", "text", None, "cannot be read as Parquet"),
         ("a.jsonl.gz", gzip.compress(b'"a"', mtime=0)[:-4], None, "not a whole gzip file"),
         ("a.txt", "text", "text", "plain text, which has no columns"),

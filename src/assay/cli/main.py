@@ -81,8 +81,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--prompts", metavar="FILE", help="one prompt per line, or JSONL, CSV or Parquet")
     add("--column", metavar="NAME", help="of that file (default: prompt, text or messages)")
     add("--batch", type=int, default=8, metavar="N", help="prompts at a time (default: 8)")
-    add("--raw", action="store_true", help="continue the text, with no chat template")
-    add("--json", action="store_true", help="print one JSON object per answer")
+    add("--raw", action="store_true", help="continue the text, with its control tokens")
+    add("--json", action="store_true", help="print one JSON object per prompt or row")
     _add_shared(command("chat", "talking:chat", "hold a conversation"))
     return parser
 

@@ -1,6 +1,9 @@
 """`assay generate` and `assay chat`. Answers go to standard output, and all else to the other."""
 
+import base64
+import datetime
 import json
+import math
 import re
 import sys
 from argparse import Namespace
@@ -8,12 +11,12 @@ from contextlib import suppress
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
-from assay.config.text import user_path
+from assay.config.text import LONGEST_ROW, TOO_LONG, user_path
 from assay.errors import AssayError
 from assay.generate.answering import Answer
 from assay.generate.options import Options
 from assay.talk.folder import spare_torch, variant_manifest
-from assay.texts.prompts import read_prompts
+from assay.texts.prompts import PromptRow, read_prompts
 
 if TYPE_CHECKING:
     from assay.talk.chat import Chat
@@ -25,6 +28,7 @@ _CUT_SHORT = {
     "context": "; the context is full",
     "interrupted": "; interrupted",
 }
+_NO_ANSWER = dict.fromkeys(field.name for field in fields(Answer))
 _HELP = "/reset starts again, /exit or Ctrl-D leaves, Ctrl-C ends an answer. \\ continues a line."
 
 
@@ -33,20 +37,39 @@ def generate(parsed: Namespace) -> None:
     if parsed.prompts is not None:
         if parsed.prompt is not None:
             raise AssayError("there is both a prompt and --prompts. Keep one.")
-        prompts = read_prompts(user_path(parsed.prompts), parsed.column)
-        answers = _load(parsed).generate_many(prompts, options, batch=parsed.batch, **keys)
-        for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True), 1):
-            asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-            plain = f"[{number}] {asked}\n{answer.text}\n\n"
-            _show(_as_json(prompt, answer) if parsed.json else plain)
-            _say(_figures(answer))
+        _answer_rows(parsed, options)
         return
     if parsed.column is not None:
         raise AssayError("--column is for --prompts. Leave it out.")
     prompt = _piped(parsed) if parsed.prompt is None else parsed.prompt
     answer = _load(parsed).generate(prompt, options, on_text=None if parsed.json else _show, **keys)
-    _show(_as_json(prompt, answer) if parsed.json else "\n")
+    _show(json.dumps({"prompt": prompt, **asdict(answer)}) + "\n" if parsed.json else "\n")
     _say(_figures(answer))
+
+
+def _answer_rows(parsed: Namespace, options: Options) -> None:
+    path = user_path(parsed.prompts)
+    rows = list(read_prompts(path, parsed.column))
+    asked = {n: row.prompt for n, row in enumerate(rows) if row.prompt is not None}
+    model, keys = _load(parsed), {"system": parsed.system, "raw": parsed.raw}
+    from assay.talk.model import PromptError
+
+    try:
+        answers = model.generate_many([*asked.values()], options, batch=parsed.batch, **keys)
+    except PromptError as error:
+        row = rows[list(asked)[error.index]]
+        raise AssayError(f"{path}: {row.where}: prompt {row.number}: {error.why}") from None
+    names = _output_names(rows)
+    for row in rows:
+        answer = None if row.prompt is None else next(answers)
+        if parsed.json:
+            _show(_as_json(row, names, answer))
+        elif row.prompt and answer:
+            last = row.prompt if isinstance(row.prompt, str) else row.prompt[-1]["content"]
+            _show(f"[{row.number}] {last}\n{answer.text}\n\n")
+        else:
+            _show(f"[{row.number}]\n\n")
+        _say(_figures(answer) if answer else f"[row {row.number} has no prompt]")
 
 
 def chat(parsed: Namespace) -> None:
@@ -91,12 +114,20 @@ def _read_message() -> str | None:
     lines, is_typed = list[str](), sys.stdin.isatty() and sys.stdout.isatty()
     try:
         while not lines or lines[-1].endswith("\\"):
-            lines.append(input(("... " if lines else ">>> ") * is_typed).rstrip("\r"))
+            lines.append(_read_line(("... " if lines else ">>> ") * is_typed).rstrip("\r"))
     except EOFError:
         _show("\n" * is_typed)
         if not lines:
             return None
     return "\n".join(line.removesuffix("\\") for line in lines).strip()
+
+
+def _read_line(cue: str) -> str:
+    if sys.stdin.isatty():
+        return input(cue)
+    if not (line := sys.stdin.readline(LONGEST_ROW + 1)):
+        raise EOFError
+    return _bounded(line).removesuffix("\n")
 
 
 def _options(parsed: Namespace) -> Options:
@@ -109,7 +140,13 @@ def _piped(parsed: Namespace) -> str:
     if sys.stdin.isatty():
         raise AssayError("there is no prompt. Give one, pipe one in, or name a file in --prompts.")
     _as_utf8(sys.stdin)
-    return sys.stdin.read().removesuffix("\n")
+    return _bounded(sys.stdin.read(LONGEST_ROW + 1)).removesuffix("\n")
+
+
+def _bounded(text: str) -> str:
+    if len(text) > LONGEST_ROW:
+        raise AssayError(f"the prompt {TOO_LONG}")
+    return text
 
 
 def _as_utf8(stream: Any) -> None:
@@ -125,8 +162,43 @@ def _load(parsed: Namespace) -> "Model":
     return load(parsed.folder, **{name: getattr(parsed, name) for name in names})
 
 
-def _as_json(prompt: object, answer: Answer) -> str:
-    return json.dumps({"prompt": prompt, **asdict(answer)}) + "\n"
+def _output_names(rows: list[PromptRow]) -> dict[str, str]:
+    """A column that has the name of one of our keys gives way."""
+    columns = dict.fromkeys(name for row in rows for name in row.others)
+    ours = {"row", "prompt", *_NO_ANSWER}
+    names, taken = {name: name for name in columns}, {*ours, *columns}
+    for name in filter(ours.__contains__, columns):
+        while names[name] in taken:
+            names[name] = f"input_{names[name]}"
+        taken.add(names[name])
+    return names
+
+
+def _as_json(row: PromptRow, names: dict[str, str], answer: Answer | None) -> str:
+    line = {"row": row.number, "prompt": row.cell if row.prompt is None else row.prompt}
+    line |= asdict(answer) if answer else _NO_ANSWER
+    line |= {names[name]: value for name, value in row.others.items()}
+    return json.dumps(_for_json(line), allow_nan=False) + "\n"
+
+
+def _for_json(value: Any) -> Any:
+    """Parquet has kinds of value that JSON lacks."""
+    match value:
+        case dict():
+            return {name: _for_json(inner) for name, inner in value.items()}
+        case list() | tuple():
+            return list(map(_for_json, value))
+        case float() if not math.isfinite(value):
+            return None if math.isnan(value) else json.dumps(value)
+        case None | str() | int() | float():
+            return value
+        case bytes():
+            return base64.b64encode(value).decode()
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case datetime.timedelta():
+            return value.total_seconds()
+    return str(value)
 
 
 def _figures(answer: Answer, more: str = "") -> str:

@@ -7,11 +7,16 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from assay.errors import AssayError
 
+LONGEST_ROW = 2**24  # characters, which are millions of tokens
+TOO_LONG = f"has over {LONGEST_ROW:,} characters, which no context holds. Shorten or split it."
+
+_BLOCK = 2**16
 _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
@@ -23,11 +28,36 @@ def user_path(typed: str) -> Path:
     return Path(os.path.expanduser(typed))  # noqa: PTH111
 
 
-def read_text(path: Path, most: int | None = None) -> str:
+def read_text(path: Path, most: int) -> str:
+    """All of a file that may have up to `most` characters."""
     with open_text(path) as file:
-        text = file.read(-1 if most is None else most + 1)
-    if most is not None and len(text) > most:
+        text = file.read(most + 1)
+    if len(text) > most:
         raise AssayError(f"{path} has over {most:,} characters. Check that it is the right file.")
+    return plain(text, path)
+
+
+def read_start(path: Path, most: int, strips: bool = False) -> str:
+    """Up to `most` characters, after any leading spaces if it `strips`. None of a blank file."""
+    with open_text(path) as file:
+        start = part = file.read(most)
+        while part.isspace():
+            part = file.read(_BLOCK)
+        if strips:
+            start = part.lstrip()[:most]
+            start += file.read(most - len(start))
+    return plain(start, path) if part else ""
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        for number, line in enumerate(iter(partial(file.readline, LONGEST_ROW + 1), ""), 1):
+            if len(line) > LONGEST_ROW:
+                raise AssayError(f"{path}: line {number} {TOO_LONG}")
+            yield line
+
+
+def plain(text: str, path: Path) -> str:
     if "\0" in text:
         raise AssayError(f"{path} is not plain text. Save it as UTF-8 text.")
     return text
@@ -48,7 +78,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
                 # The error knows its place in the last block that was read, and no more.
                 before = file.tell() - len(error.object) + error.start
                 file.seek(0)
-                line = file.read(before).count(b"\n") + 1
+                blocks = (file.read(min(_BLOCK, before - at)) for at in range(0, before, _BLOCK))
+                line = sum(block.count(b"\n") for block in blocks) + 1
                 raise AssayError(
                     f"{path}: line {line} is not UTF-8. Save the file as UTF-8."
                 ) from None

@@ -118,7 +118,7 @@ class ControlTokens:
     def _twin(self, stand_ins: dict[str, str]) -> tuple[Any, dict[int, int]]:
         """With the real id of each token that it numbers otherwise."""
         backend = self._tokenizer.backend_tokenizer
-        twin = Tokenizer(self._model({piece: stand_ins[piece] for piece in self._pieces}))
+        twin: Any = Tokenizer(self._model({piece: stand_ins[piece] for piece in self._pieces}))
         for step in ("normalizer", "pre_tokenizer", "post_processor"):
             if getattr(backend, step) is not None:
                 setattr(twin, step, getattr(backend, step))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from assay import artifact
-from assay.config.text import read_text, user_path
+from assay.config.text import read_start, user_path
 from assay.errors import AssayError
 from assay.generate.passages import PASSAGES
 from assay.measure.prompts import LINES
@@ -15,7 +15,7 @@ _MOST_CHARACTERS = 1_000_000  # more than a batch of prompts holds; bounds the w
 
 def write_prompts(source: Path, prompt: str, output: Path) -> None:
     """`prompt` is the name of a built-in text, or a file."""
-    text = PASSAGES.get(prompt) or read_text(user_path(prompt)).lstrip()[:_MOST_CHARACTERS]
+    text = PASSAGES.get(prompt) or read_start(user_path(prompt), _MOST_CHARACTERS, strips=True)
     tokenizer = load_tokenizer(source)
     lines = [f"{line}\n" for line in text.split("\n") if line.strip()]
     rows = list(

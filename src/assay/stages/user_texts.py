@@ -19,6 +19,7 @@ from assay.texts.address import parse_address
 from assay.texts.documents import Document, read_documents
 
 _CHARACTERS_PER_TOKEN = 64  # far above any real text's mean; bounds the work on a huge file
+_MARGIN = 256  # tokens before a cut, which may differ from those of the whole text
 
 
 def read_texts(
@@ -28,6 +29,7 @@ def read_texts(
     outline = read_outline(source)
     check_context(length, outline)
     settings: dict[str, Any] = {"column": column} if column else {}
+    most = (samples * length + _MARGIN) * _CHARACTERS_PER_TOKEN
     if address := parse_address(text):
         from assay.texts.hub import DataSet
 
@@ -35,7 +37,7 @@ def read_texts(
         documents = dataset.documents(column)
         settings |= {"text": text, "text_revision": dataset.commit}
     else:
-        documents = read_documents(user_path(text), column)
+        documents = read_documents(user_path(text), column, most)
         settings["text"] = user_path(text).name
     tokenizer = load_tokenizer(source)
     start = start_tokens(tokenizer)
@@ -59,11 +61,20 @@ def _tokens(
     ids: list[int] = []
     for document in documents:
         if isinstance(document, str):
-            text = ("\n\n" if ids else "") + document[: needed * _CHARACTERS_PER_TOKEN]
-            ids += tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            ids += _first_tokens(tokenizer, ("\n\n" if ids else "") + document, needed - len(ids))
         else:
             chat = encode_chat(tokenizer, document, add_generation_prompt=False)
             ids += chat[len(start) :] if not ids and chat[: len(start)] == start else chat
         if len(ids) >= needed:
             break
     return ids
+
+
+def _first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
+    """At least `count`, if it has them. A tokenizer takes 200 bytes for each character."""
+    size = 4 * (count + _MARGIN)
+    while True:
+        ids = tokenizer(text[:size], add_special_tokens=False, verbose=False)["input_ids"]
+        if len(text) <= size or len(ids) >= count + _MARGIN:
+            return ids
+        size *= 2

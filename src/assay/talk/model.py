@@ -24,6 +24,17 @@ _USUAL_CONTEXT = 4096  # some runtimes set aside the whole cache on loading
 _GREEDY = Options()
 
 
+class PromptError(AssayError):
+    """About the one at `index` of several prompts."""
+
+    def __init__(self, index: int, why: str) -> None:
+        super().__init__(index, why)
+        self.index, self.why = index, why
+
+    def __str__(self) -> str:
+        return f"prompt {self.index + 1}: {self.why}"
+
+
 class Model:
     """One thread at a time may use it."""
 
@@ -61,7 +72,7 @@ class Model:
             try:
                 drafts.append(self._writer.draft(prompt, options, system, raw, number))
             except AssayError as error:
-                raise AssayError(f"prompt {number + 1}: {error}") from None
+                raise PromptError(number, str(error)) from None
         batches = (drafts[start : start + batch] for start in range(0, len(drafts), batch))
         return (answer for some in batches for answer in self._writer.answer(some))
 

@@ -1,104 +1,144 @@
 """The rows of JSONL, JSON, CSV and Parquet files. A large file is read only as far as needed."""
 
-import csv
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from assay.config.text import open_text
+from assay.config.text import LONGEST_ROW, TOO_LONG, open_text, read_lines
 from assay.errors import AssayError, describe
+from assay.texts.delimited import delimited_rows
 
 Row = tuple[str, Any]  # where it is, and its content
 
 _ROWS_PER_READ = 64
-_LONGEST_CELL = 2**31 - 1
+_BLOCK = 2**16
+_MOST_MESSAGES = 10_000  # in the first line of JSONL, for it to be told from a list of rows
+_NOT_SPACE = re.compile(r"\S")
 
 
-def _json_lines(path: Path) -> Iterator[Row]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield f"line {number}", parse_json(line, f"{path}: line {number}")
+def _json_lines(path: Path, _: Sequence[str]) -> Iterator[Row]:
+    for number, line in enumerate(read_lines(path), 1):
+        if line.strip():
+            yield f"line {number}", parse_json(line, f"{path}: line {number}")
 
 
-def _json(path: Path) -> Iterator[Row]:
+def _json(path: Path, names: Sequence[str]) -> Iterator[Row]:
     """A list, or JSONL under this suffix, as the hub's data sets often are."""
     with open_text(path) as file:
-        first = next(filter(str.strip, file), "")
-        rest = file.read() if first.lstrip().startswith("[") else None
-    if rest is None or (first.rstrip().endswith("]") and rest.lstrip().startswith("[")):
-        yield from _json_lines(path)
-        return
-    items = parse_json(first + rest, str(path))
-    yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
+        values = _JsonValues(file, path)
+        if values.takes("["):
+            items = values.items()
+            # In JSONL, a list is a chat. What follows it tells the two apart.
+            first = list(itertools.islice(items, 1))
+            if first and _is_a_message(first[0][1]):
+                first += itertools.islice(items, _MOST_MESSAGES)
+            if not (first and values.is_past_the_list and values.peek()):
+                yield from itertools.chain(first, items)
+                if values.peek():
+                    raise values.fault("there is more after the list")
+                return
+    yield from _json_lines(path, names)
+
+
+def _is_a_message(item: Any) -> bool:
+    return isinstance(item, dict) and any(
+        keys <= item.keys() for keys in ({"role", "content"}, {"from", "value"})
+    )
+
+
+class _JsonValues:
+    """The items of a list in a file, each read when it is asked for."""
+
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file, self._path = file, path
+        self._text, self._at, self._number = "", 0, 0
+        self.is_past_the_list = False
+
+    def peek(self) -> str:
+        """The next character that is no space."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._text, self._at = self._file.read(_BLOCK), 0
+            if not self._text:
+                return ""
+        self._at = found.start()
+        return found[0]
+
+    def takes(self, mark: str) -> bool:
+        is_next = self.peek() == mark
+        self._at += is_next
+        return is_next
+
+    def items(self) -> Iterator[Row]:
+        while not self.takes("]"):
+            if self._number and not self.takes(","):
+                raise self.fault("a comma or the closing bracket is missing")
+            self._number += 1
+            yield f"item {self._number}", self._value()
+        self.is_past_the_list = True
+
+    def fault(self, why: str) -> AssayError:
+        return _not_json(f"{self._path}: item {self._number}", why)
+
+    def _value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, self._at = json.JSONDecoder().raw_decode(self._text, self._at)
+                return value
+            except RecursionError:
+                raise self.fault("it is nested too deeply") from None
+            except ValueError as error:
+                why, held = getattr(error, "msg", str(error)), self._text[self._at :]
+                # A value that was cut off fails at the cut, or at the start of its last text.
+                is_cut = why.startswith("Unterminated")
+                is_cut |= len(self._text) - getattr(error, "pos", 0) < len("-Infinity") + 3
+            if is_cut and len(held) > LONGEST_ROW:
+                raise AssayError(f"{self._path}: item {self._number} {TOO_LONG}")
+            size = min(max(len(held), _BLOCK), LONGEST_ROW + 1 - len(held))
+            if not (is_cut and (more := self._file.read(size))):
+                raise self.fault(why)
+            self._text, self._at = held + more, 0
 
 
 def parse_json(text: str, where: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise AssayError(
-            f"{where} is not valid JSON ({error}). Write one JSON value per line, "
-            "or one list in a .json file."
-        ) from None
+        raise _not_json(where, str(error)) from None
 
 
-def _csv(path: Path) -> Iterator[Row]:
-    csv.field_size_limit(_LONGEST_CELL)
-    with open_text(path) as file:
-        lines = enumerate(file, 1)
-        skipped, first = next(((n - 1, t) for n, t in lines if t.strip(' ,;\t\n"')), (0, ""))
-        delimiter = "\t" if suffix_of(path) == ".tsv" else max(",;\t", key=first.count)
-        if named_by_excel := re.fullmatch(r"sep=([^\w\n\"])\n", first, re.IGNORECASE):
-            delimiter, skipped, first = named_by_excel[1], skipped + 1, next(file, "")
-        # A space before a cell is part of its text, unless the names have one too.
-        is_spaced = 0 < first.count(f"{delimiter} ") == first.count(delimiter)
-        rest = itertools.chain([first], file)
-        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-        try:
-            header = [name.strip() for name in next(reader)]
-            if len(set(named := list(filter(None, header)))) < len(named):
-                raise AssayError(f"{path}: two columns have the same name. Rename one.")
-            for cells in reader:
-                where = f"line {skipped + reader.line_num}"
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise AssayError(
-                        f"{path}: {where} has more cells than line {skipped + 1} has names. Start "
-                        f"with the columns' names, and put quotes around text with {delimiter!r}."
-                    )
-                if any(cell.strip() for cell in cells):
-                    row = itertools.zip_longest(header, cells[: len(header)])
-                    yield where, {name: cell for name, cell in row if name}
-        except csv.Error as error:
-            raise AssayError(
-                f"{path}: line {skipped + reader.line_num} is not valid CSV ({error}). "
-                "Put quotes around the cell, and double those inside it."
-            ) from None
+def _not_json(where: str, why: str) -> AssayError:
+    return AssayError(
+        f"{where} is not valid JSON ({why}). Write one JSON value per line, "
+        "or one list in a .json file."
+    )
 
 
-def _parquet(path: Path) -> Iterator[Row]:
+def _parquet(path: Path, _: Sequence[str]) -> Iterator[Row]:
     from pyarrow import ArrowException, parquet  # too slow for a run that needs none
 
     try:
-        with parquet.ParquetFile(path) as file:
+        with parquet.ParquetFile(path, buffer_size=_BLOCK, pre_buffer=False) as file:
             batches = (batch.to_pylist() for batch in file.iter_batches(_ROWS_PER_READ))
             for number, row in enumerate(itertools.chain.from_iterable(batches), 1):
                 yield f"row {number}", row
-    except (ArrowException, OSError) as error:
+    except (ArrowException, OSError, OverflowError, ValueError) as error:
         raise AssayError(
             f"{path} cannot be read as Parquet ({describe(error)}). Check the path and the file."
         ) from None
 
 
-READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
+# Each also takes the names of the columns that are looked for, in lower case.
+READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Row]]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,
-    ".csv": _csv,
-    ".tsv": _csv,
+    ".csv": partial(delimited_rows, delimiters=",;\t|"),
+    ".tsv": partial(delimited_rows, delimiters="\t,;|"),
     ".parquet": _parquet,
 }
 

@@ -8,7 +8,7 @@ from itertools import islice
 from assay.config import Config
 from assay.config.base import suggest
 from assay.config.sections import BUILT_IN_PROMPTS
-from assay.config.text import read_text, user_path
+from assay.config.text import read_start, user_path
 from assay.errors import AssayError
 from assay.texts.address import parse_address
 from assay.texts.documents import read_documents
@@ -16,6 +16,7 @@ from assay.texts.tables import READERS, suffix_of
 from assay.workflow.located import at
 
 _DOCUMENTS = 32  # that are read here; the job finds a fault in a later one
+_CHARACTERS = 2**16  # of each
 
 
 def check_texts(config: Config, where: str) -> None:
@@ -31,7 +32,8 @@ def check_texts(config: Config, where: str) -> None:
                 starts[purpose] = address, section.column
                 continue
             path = user_path(section.text)
-            starts[purpose] = list(islice(read_documents(path, section.column), _DOCUMENTS))
+            documents = read_documents(path, section.column, _CHARACTERS)
+            starts[purpose] = list(islice(documents, _DOCUMENTS))
             if not starts[purpose]:
                 raise AssayError(f"{path} is empty. Add text, or leave text out.")
     if "parity" in starts and starts.get("calibration") == starts["parity"]:
@@ -61,5 +63,5 @@ def _check_prompt(prompt: str) -> None:
         )
     if suffix_of(path) in READERS:
         raise AssayError(f"{path} is not plain text. Save its text as a .txt file.")
-    if not read_text(path).strip():
+    if not read_start(path, _CHARACTERS):
         raise AssayError(f"{path} is empty. Add text, or leave prompt out.")
