@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-from assay.measure import gpus  # importing assay also turns the runtimes' telemetry off
+from assay import gpus  # importing assay also turns the runtimes' telemetry off
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -25,6 +25,7 @@ def nvml(monkeypatch):
         "nvmlDeviceGetHandleByIndex": int,
         "nvmlDeviceGetUUID": "GPU-{}abc".format,
         "nvmlDeviceGetName": "Card {}".format,
+        "nvmlDeviceGetCudaComputeCapability": lambda _: (8, 6),
         "nvmlDeviceGetMemoryInfo": lambda n: SimpleNamespace(total=8 * 10**9, used=used[n]),
     }.items():
         monkeypatch.setattr(gpus.pynvml, name, function)

@@ -33,7 +33,12 @@ _CONFIG = {
         "openvino": {"runtime": "openvino", "precision": "int4"},
     },
     "calibration": {"samples": 16},
-    "parity": {"tokens": 512, "length": 128},
+    # Random weights lose more than trained ones, and their likeliest token is a near tie.
+    "parity": {
+        "tokens": 512,
+        "length": 128,
+        "limits": {"int4": {"kl_mean": 1, "top1_agreement": 0}},
+    },
     "benchmark": {"batch": [1, 512], "sequence": 128, "new_tokens": 16, "runs": 3},
 }
 _ONNX, _OPENVINO = (f"results/m/variants/{name}" for name in _CONFIG["variants"])

@@ -115,7 +115,7 @@ def test_the_least_memory_is_that_of_the_weights_and_the_cache(builds):
     folder, point = builds.variant("onnxruntime", "int4"), POINT.model_copy(update={"batch": 3})
     session = trial(folder, point).open(folder)
     session.feed([[0]] * 3)
-    expected = read_manifest(folder)["size_bytes"] + session._cache.nbytes
+    expected = read_manifest(folder)["size_bytes"] + sum(one.nbytes for one in session._cache)
     assert least_bytes(folder, point, Settings()) == expected
 
 

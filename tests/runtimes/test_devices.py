@@ -10,9 +10,9 @@ import pytest
 import assay
 from assay.config import Point, Settings
 from assay.errors import AssayError
+from assay.gpus import visible
 from assay.measure import timing
 from assay.measure.conditions import conditions
-from assay.measure.gpus import visible
 from assay.measure.trial import Trial
 from assay.runtimes.onnx import on_device, providers
 from assay.stages.reference import write_reference

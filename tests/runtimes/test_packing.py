@@ -65,3 +65,12 @@ def test_groups_that_cudas_kernels_take(inputs, groups, size, tmp_path):
     with (tmp_path / "data").open("wb") as file:
         NBits(graph, file, for_cuda=True).rows("w", weight, ir.Value(name="tokens"))
     assert nodes(graph, "GatherBlockQuantized")[0].attributes.get_int("block_size") == size
+
+
+@pytest.mark.parametrize("keys", [{"portable": True}, {"static": {"context": 64, "window": 8}}])
+def test_standard_graphs_have_no_group_that_cudas_4_bit_product_refuses(builds, keys):
+    """ONNX Runtime fuses DequantizeLinear and MatMul into that product on loading."""
+    folder = builds.variant("onnxruntime", "int4", group_size=256, **keys)
+    for path in folder.glob("*.onnx"):
+        found = nodes(ir.load(path).graph, "DequantizeLinear")
+        assert {node.attributes.get_int("block_size") for node in found} == {128}

@@ -11,7 +11,7 @@ import pytest
 
 from assay.config import Variant
 from assay.errors import AssayError
-from assay.measure.gpus import visible
+from assay.gpus import visible
 from assay.runtimes.onnx import ranks
 
 from builds import Builds, dequantized, load

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from assay.measure.gpus import visible
+from assay.gpus import visible
 
 from project import Project
 from tiny import ROOT, TEXT, shared, write_model

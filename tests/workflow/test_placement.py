@@ -15,7 +15,7 @@ from snakemake.iocontainers import Wildcards
 
 from assay.config import Config
 from assay.errors import AssayError
-from assay.measure.gpus import VISIBLE, visible
+from assay.gpus import VISIBLE, visible
 from assay.measure.machine import graphics_cards
 from assay.workflow.claims import claim
 from assay.workflow.needs import Needs

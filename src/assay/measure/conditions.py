@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from assay import artifact
-from assay.measure.gpus import Gpu, gpus_of
+from assay.gpus import Gpu, gpus_of
 from assay.measure.machine import graphics_cards, hardware
 from assay.runtimes import runtime_of
 

@@ -72,5 +72,5 @@ class Trial(BaseModel):
             point.device, self.threads, self._fed, self.settings, scratch, profile
         )
         session = open_session(self.variant, settings)
-        session.prepare(point.batch)
+        session.prepare(point.batch, self._fed)
         return session

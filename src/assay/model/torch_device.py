@@ -1,9 +1,12 @@
 """A device by name, as torch has it."""
 
+import re
+
 import torch
 
 from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError
+from assay.gpus import Target, missing_code
 from assay.model.torch_math import settle_math
 
 
@@ -11,7 +14,7 @@ def torch_device(name: str) -> torch.device:
     """`auto` is a GPU if torch can use one. Any other name is what it says, or an error."""
     settle_math()
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() and not _missing_code("cuda") else "cpu"
     if kind_of(name) == "cpu":
         return torch.device("cpu")
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
@@ -24,4 +27,12 @@ def torch_device(name: str) -> torch.device:
             f"torch finds no {name}: it sees {torch.cuda.device_count()} GPUs. Check nvidia-smi "
             "and CUDA_VISIBLE_DEVICES, or use the device cpu."
         )
+    if why := _missing_code(name):
+        raise AssayError(why)
     return torch.device("cuda", index_of(name))
+
+
+def _missing_code(device: str) -> str | None:
+    listed = re.findall(r"(sm|compute)_(\d+)([af]?)", " ".join(torch.cuda.get_arch_list()))
+    built = [Target.of(int(number), kind == "compute", suffix) for kind, number, suffix in listed]
+    return missing_code("torch", built, device)

@@ -20,7 +20,7 @@ from assay.talk.codec import Codec, Prompt
 from assay.talk.folder import variant_manifest
 from assay.talk.writer import Writer
 
-_USUAL_CONTEXT = 4096  # some runtimes set aside the whole cache on loading
+_USUAL_CONTEXT = 4096  # the cache grows up to it
 _GREEDY = Options()
 
 

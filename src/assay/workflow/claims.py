@@ -9,7 +9,7 @@ from pathlib import Path
 
 from assay.config.devices import kind_of
 from assay.errors import AssayError
-from assay.measure.gpus import VISIBLE, Gpu, gpus_of, visible
+from assay.gpus import VISIBLE, Gpu, gpus_of, visible
 
 _FOLDER = Path(".snakemake/gpus")
 _RETRY_S = 0.2

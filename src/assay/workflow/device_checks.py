@@ -6,7 +6,7 @@ from importlib import import_module
 from assay.config import Config
 from assay.config.devices import kind_of
 from assay.errors import AssayError
-from assay.measure.gpus import gpus_of
+from assay.gpus import gpus_of, visible
 from assay.runtimes import RUNTIMES
 from assay.workflow.located import at
 
@@ -34,4 +34,6 @@ def check_devices(
 def _require(runtime: str, device: str, ranks: int, is_deployed: bool) -> None:
     gpus_of(device, ranks)
     if device != "cpu" and not (is_deployed and kind_of(device) == "cuda"):
-        import_module(RUNTIMES[runtime].session_module).require_device(device)
+        others = range(1, len(visible()) if device == "cuda" else 0)  # a job takes any free one
+        for one in (device, *(f"cuda:{index}" for index in others)):
+            import_module(RUNTIMES[runtime].session_module).require_device(one)

@@ -13,8 +13,8 @@ from typing import Any
 
 from assay.artifact import ERROR, MANIFEST, verify, write_record
 from assay.errors import AssayError, KilledError, describe, is_disk_full, redact
+from assay.gpus import visible
 from assay.measure.conditions import ranks_of
-from assay.measure.gpus import visible
 from assay.measure.machine import peak_memory_mb, usable_cores
 from assay.progress import WARNING, note
 from assay.workflow.claims import claim

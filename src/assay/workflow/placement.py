@@ -6,7 +6,7 @@ from typing import Any
 from assay import HOME
 from assay.config import Config, Recipe
 from assay.config.devices import index_of, kind_of
-from assay.measure.gpus import visible
+from assay.gpus import visible
 from assay.measure.machine import usable_cores
 from assay.workflow.cores import WHOLE_MACHINE
 from assay.workflow.engine import Engine

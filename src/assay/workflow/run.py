@@ -13,7 +13,7 @@ from assay.artifact import ERROR, read_record, write_text
 from assay.config.loading import load_config, origin
 from assay.config.settings import DEFAULT
 from assay.errors import AssayError, describe, redact
-from assay.measure.gpus import visible
+from assay.gpus import visible
 from assay.report.grid import subjects
 from assay.report.page import write_page
 from assay.report.rows import Failures, load, summary_row

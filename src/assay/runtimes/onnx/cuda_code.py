@@ -7,27 +7,22 @@ import struct
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
+
+from assay.gpus import Target
 
 _SECTION, _MAGIC = b".nv_fatbin\0", 0xBA55ED50
 _PTX, _CUBIN = 1, 2
-_SPECIFIC, _FAMILY = 1 << 20, 1 << 21  # the flags of targets such as sm_90a and sm_100f
-
-
-class Target(NamedTuple):
-    first: int  # compute capabilities, such as 86 for 8.6
-    last: float
+_SUFFIXES = {1 << 20: "a", 1 << 21: "f"}  # by flag
 
 
 @cache
 def targets(library: Path) -> frozenset[Target]:
-    """Machine code runs within its major version, and PTX on any later GPU."""
-    found = set()
     with library.open("rb", buffering=0) as file:
-        for kind, first, flags in _entries(file):
-            last = float("inf") if kind == _PTX and not flags & _FAMILY else first // 10 * 10 + 9
-            found.add(Target(first, first if flags & _SPECIFIC else last))
-    return frozenset(found)
+        return frozenset(
+            Target.of(number, kind == _PTX, "".join(s for f, s in _SUFFIXES.items() if flags & f))
+            for kind, number, flags in _entries(file)
+        )
 
 
 def _entries(file: BinaryIO) -> Iterator[tuple[int, int, int]]:

@@ -1,11 +1,14 @@
 """ONNX Runtime's providers. Left alone, it runs on the CPU what one cannot, and only warns."""
 
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
 from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError
+from assay.gpus import missing_code
+from assay.runtimes.onnx.cuda_code import targets
 
 PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -17,6 +20,7 @@ PROVIDERS = {
 _REMEDIES = {
     "cuda": "Install onnxruntime-gpu in place of onnxruntime (for the workflow, --sdm conda does)"
 }
+_CUDA_LIBRARY = Path(ort.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 # Arithmetic on shapes is meant to stay on the CPU. These do the model's work.
 _WORK = ("MatMul", "Gemm", "Attention", "Norm", "Quantize", "Softmax", "Gelu", "AllReduce")
 
@@ -28,6 +32,10 @@ def require_device(device: str) -> None:
         raise AssayError(
             f"this build of ONNX Runtime has no {PROVIDERS[kind]}. {remedy}, or use the device cpu."
         )
+    if kind == "cuda" and _CUDA_LIBRARY.exists():
+        built = targets(_CUDA_LIBRARY)
+        if why := missing_code("ONNX Runtime", built, device):
+            raise AssayError(why)
 
 
 def providers_for(device: str, options: Any, cuda_graph: bool) -> list[Any]:

@@ -1,10 +1,11 @@
 """The NVIDIA GPUs that this process may use, through NVML, which starts no CUDA context."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import psutil
 import pynvml
@@ -38,6 +39,32 @@ class Gpu:
     def used_bytes(self) -> int:
         """By any process, since in a container NVML does not know this one's id."""
         return pynvml.nvmlDeviceGetMemoryInfo(self.handle).used
+
+
+class Target(NamedTuple):
+    """The compute capabilities that a piece of compiled CUDA code runs on."""
+
+    first: int
+    last: float
+
+    @classmethod
+    def of(cls, capability: int, is_ptx: bool, suffix: str) -> Self:
+        """`suffix` is that of sm_90a, for that GPU alone, or of sm_100f, for its family."""
+        if suffix == "a":
+            return cls(capability, capability)
+        return cls(capability, math.inf if is_ptx and not suffix else capability // 10 * 10 + 9)
+
+
+def missing_code(library: str, targets: Collection[Target], device: str) -> str | None:
+    """Why a `library` that was compiled for `targets` cannot run on the device, if it cannot."""
+    for gpu in visible()[index_of(device) :][:1]:
+        if targets and not any(first <= gpu.capability <= last for first, last in targets):
+            built = ", ".join(f"sm_{n}" for n in sorted({target.first for target in targets}))
+            return (
+                f"this build of {library} has no code for the {gpu.name} (sm_{gpu.capability}), "
+                f"only for {built}. Install one that has, or name other GPUs in {VISIBLE}."
+            )
+    return None
 
 
 def visible() -> list[Gpu]:
