@@ -29,7 +29,7 @@ def cuda_build(monkeypatch):
     asked, session = [], ort.InferenceSession
 
     def on_the_cpu(graph, options, given, **keys):
-        asked.append(given[0][1])
+        asked.append(given[0][1] | {"enable_mem_pattern": options.enable_mem_pattern})
         loaded = session(graph, options, ["CPUExecutionProvider"], **keys)
         is_mixed = any(word in graph.read_bytes() for word in (b"Greater", b"position_ids"))
         if asked[-1]["enable_cuda_graph"] == "1" and is_mixed:  # as the real provider has it
@@ -64,6 +64,7 @@ def test_a_cuda_graph_that_is_asked_for_in_vain_is_an_error(fp16, cuda_build):
 def test_the_arena_takes_only_what_is_asked_for(fp16, cuda_build):
     load(fp16, device="cuda")
     assert cuda_build[0].get("arena_extend_strategy") == "kSameAsRequested"
+    assert not cuda_build[0]["enable_mem_pattern"]
 
 
 def test_a_gpu_that_shares_the_hosts_memory(builds, nvml, monkeypatch, tmp_path):

@@ -43,12 +43,12 @@ def rotary_length(outline: Outline, capacity: int) -> int:
 def load(graph: Path, settings: SessionSettings, cuda_graph: bool = False) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings.threads
+    providers = providers_for(settings.device, options, cuda_graph)
     for name, value in (settings.chosen.options or {}).items():
         _set(options, name.lower(), value)
     if settings.profile and settings.scratch:
         options.enable_profiling = True
         options.profile_file_prefix = str(settings.scratch / graph.stem)
-    providers = providers_for(settings.device, options, cuda_graph)
     try:
         session = ort.InferenceSession(graph, options, providers, enable_fallback=False)
     except native.NotImplemented as error:

@@ -45,7 +45,8 @@ def providers_for(device: str, options: Any, cuda_graph: bool) -> list[Any]:
     if kind == "cpu":
         return [PROVIDERS[kind]]
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if kind == "directml":
+    # DirectML cannot plan its memory, and on CUDA the plan's block would come on top of the arena.
+    if kind in ("cuda", "directml"):
         options.enable_mem_pattern = False
     if kind == "cuda":
         ort.preload_dlls()  # from NVIDIA's pip packages, which are on no search path
