@@ -6,6 +6,7 @@ dependencies:
   - pip
   - pip:
       - torch===2.13.0  # PyPI's build for CUDA, whose libraries ONNX Runtime loads too
+      - accelerate==1.16.0
       - huggingface-hub==2.8.0
       - jinja2==3.1.6
       - ml-dtypes==0.6.0
@@ -19,6 +20,7 @@ dependencies:
       - onnxscript==0.7.2
       - openvino==2026.4.1
       - openvino-tokenizers==2026.4.1.0
+      - peft==0.22.0
       - plotly==7.3.0
       - psutil==7.2.2
       - py-cpuinfo==9.0.0

@@ -38,16 +38,18 @@ def holding(secret, folder):
 
 
 @contextmanager
-def serving(files, tmp_path, cut=()):
+def serving(files, tmp_path, cut=(), failing=None, others=None):
     """Yields a function that runs a script against it, and returns its output and downloads.
 
-    The transfer of a file in `cut` ends halfway.
+    The transfer of a file in `cut` ends halfway. `failing` has the status for each path that
+    holds one of its keys. `others` has the files of further repositories, by name.
     """
-    fetched = []
+    fetched, usual = [], files
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             path = self.path.split("?")[0]
+            files = next((v for k, v in (others or {}).items() if f"/{k}/" in path), usual)
             status, code = next((v for k, v in REFUSALS.items() if k in path), (200, None))
             if code == "GatedRepo" and self.headers["Authorization"] == f"Bearer {TOKEN}":
                 status, code = 200, None
@@ -64,6 +66,8 @@ def serving(files, tmp_path, cut=()):
                 body = files.get(name := path.split("/resolve/")[1].split("/", 1)[1], b"")
                 if name not in files and not code:
                     status, code = 404, "EntryNotFound"
+            for part in filter(path.__contains__, failing or ()):
+                status, code, body = failing[part], None, b"Try again later."
             self.send_response(status)
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')

@@ -7,11 +7,13 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoTokenizer
 
 from assay.artifact import read_manifest
 from assay.model.checkpoint import Checkpoint
 
 from hub import CODE, COMMIT, TOKEN, UNWANTED, files_of, holding, serving
+from sources import assert_logits, write_adapter
 from tiny import shared
 
 SCRIPT = """
@@ -129,3 +131,93 @@ def test_a_chosen_cache_serves_a_run_that_is_offline(builds, tmp_path):
         assert len(run(offline, "a/tiny", "mine")[1]) == count
     assert read_manifest(tmp_path / "source")["revision"] == COMMIT
     assert (tmp_path / "source/model.safetensors").resolve().is_relative_to(tmp_path / "mine")
+
+
+IN_TURN = """
+import pathlib, time
+from assay.config import Model
+from assay.stages.download import download
+time.sleep = lambda _: None  # between the client's retries
+for name in sys.argv[1:]:
+    try:
+        download(Model(source=f"a/{name}"), pathlib.Path(name))
+    except AssayError as error:
+        print(f"{name}: {type(error).__name__}: {error}")
+"""
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_a_download_error_and_never_a_partial_source(builds, tmp_path, status):
+    files = files_of(builds.root / "model") | {"adapter_config.json": b"{}"}
+    plain = files_of(builds.root / "model")
+    failing = {
+        "/listing/tree/": status,
+        f"/template/resolve/{COMMIT}/chat_template.jinja": status,
+        f"/adapter/resolve/{COMMIT}/adapter_config.json": status,
+        "/config/resolve/main/config.json": status,
+    }
+    names = ["listing", "template", "adapter", "config"]
+    # With all but the template in the cache, the client takes that folder for the whole model.
+    cached = tmp_path / "cache/hub/models--a--listing/snapshots" / COMMIT
+    shutil.copytree(builds.root / "model", cached, ignore=shutil.ignore_patterns("*.jinja"))
+    with serving(plain, tmp_path, failing=failing, others={"a/adapter": files}) as run:
+        output = run(IN_TURN, *names)[0]
+        for name in names:
+            assert f"{name}: DownloadError: a/{name} could not be downloaded" in output
+            assert not (tmp_path / name).exists()
+        failing.clear()
+        run(IN_TURN, "listing")
+    assert (tmp_path / "listing/chat_template.jinja").read_bytes() == plain["chat_template.jinja"]
+
+
+def test_a_whole_cache_serves_while_the_hub_is_down(builds, tmp_path):
+    failing = {}
+    with serving(files_of(builds.root / "model"), tmp_path, failing=failing) as run:
+        run(IN_TURN, "tiny")
+        shutil.rmtree(tmp_path / "tiny")
+        failing["/"] = 503
+        assert "Error" not in run(IN_TURN, "tiny")[0]
+    assert read_manifest(tmp_path / "tiny")["revision"] == COMMIT
+
+
+def test_what_transformers_has_cached_serves_offline(builds_of, tmp_path):
+    script = """
+from transformers import AutoModelForCausalLM, AutoTokenizer
+AutoModelForCausalLM.from_pretrained("a/tiny"), AutoTokenizer.from_pretrained("a/tiny")
+"""
+    files = files_of(builds_of("biased").root / "model") | {"README.md": b"A card."}
+    with serving(files, tmp_path) as run:
+        assert "README.md" not in run(script)[1]
+        assert "Error" not in run(IN_TURN, "tiny", HF_HUB_OFFLINE="1")[0]
+        assert (
+            Checkpoint(tmp_path / "tiny").outline == Checkpoint(builds_of("biased").source).outline
+        )
+        assert (tmp_path / "tiny/chat_template.jinja").exists()
+        next((tmp_path / "cache").rglob("model-00002*")).unlink()
+        assert "tiny: DownloadError" in run(IN_TURN, "tiny", HF_HUB_OFFLINE="1")[0]
+
+
+def test_adapters_and_what_is_no_model_on_the_hub(builds, tmp_path):
+    base = files_of(builds.root / "model")
+    expected = write_adapter(builds.root / "model", tmp_path / "trained", named="a/base")
+    adapter = files_of(tmp_path / "trained")
+    mlx = json.loads(base["config.json"]) | {"quantization": {"bits": 4, "group_size": 64}}
+    others = {
+        "a/alone": adapter,
+        "a/beside": base | adapter | {"additional_chat_templates/tools.jinja": b"tools"},
+        "a/gguf": {"config.json": b'{"model_type": "llama"}', "tiny.Q4_0.gguf": b"GGUF"},
+        "a/trainer": {f"checkpoint-20/{name}": content for name, content in base.items()},
+        "a/mlx": base | {"config.json": json.dumps(mlx).encode()},
+    }
+    script = f"{IN_TURN}download(Model(source='trained'), pathlib.Path('local'))"
+    with serving(base, tmp_path, others=others) as run:
+        output, fetched = run(IN_TURN, "gguf", "trainer", "mlx")
+        assert not [name for name in fetched if name.endswith((".safetensors", ".gguf"))]
+        run(script, "alone", "beside")
+    assert "a/gguf has no safetensors, only GGUF files such as tiny.Q4_0.gguf" in output
+    assert "a/trainer is a Trainer's output folder, with the checkpoints checkpoint-20" in output
+    assert "is quantized with MLX" in output
+    for name, named in {"alone": "a/base", "beside": "a/beside", "local": "a/base"}.items():
+        assert_logits(tmp_path / name, expected)
+        assert read_manifest(tmp_path / name)["bases"] == [{"source": named, "revision": COMMIT}]
+    assert AutoTokenizer.from_pretrained(tmp_path / "beside").chat_template["tools"] == "tools"

@@ -49,6 +49,8 @@ class Handler(BaseHTTPRequestHandler):
             return 200, b"<html>Log in to this network</html>"
         if name not in ("tiny", "gated"):
             return 404, None
+        if status := hub.failing.get(query.get("FilePath", route)):
+            return status, None
         if route == "commits":
             commit = hub.revisions.get(query["Ref"])
             return 200, {"Commit": commit and [{"Id": commit}]}
@@ -77,6 +79,7 @@ def hub(builds_of, tmp_path, monkeypatch):
         server.commits = {COMMIT: server.files, OLD: server.files | {"README.md": b"old"}}
         server.revisions = {"master": COMMIT, "release/v1": OLD}
         server.requests, server.fetched, server.cut, server.altered = [], [], [], {}
+        server.failing = {}
 
         def look_up(host, port, *arguments, real=socket.getaddrinfo, **options):
             if (host, port) != server.server_address:
@@ -253,3 +256,27 @@ def test_a_repository_that_is_not_whole_is_refused(hub):
     del hub.files["config.json"]
     with pytest.raises(AssayError, match=r"a/tiny has no config\.json"):
         fetch(model(cache="other"))
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("asked", ["commits", "repo/files", "chat_template.jinja"])
+def test_a_busy_hub_leaves_no_source(hub, tmp_path, monkeypatch, asked, status):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    hub.failing[asked] = status
+    with pytest.raises(DownloadError):
+        download(model(), tmp_path / "source")
+    assert not (tmp_path / "source").exists()
+
+
+def test_a_cache_without_the_licence_serves_offline(hub, monkeypatch, capsys):
+    found = fetch(model())
+    (found[0] / "LICENSE").unlink()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert fetch(model()) == found
+    assert "warning: the cache lacks LICENSE" in capsys.readouterr().out
+
+
+def test_templates_are_fetched_from_their_folder_and_nothing_from_above(hub):
+    hub.files |= {"additional_chat_templates/tools.jinja": b"tools", "../LICENSE": b"outside"}
+    assert (fetch(model())[0] / "additional_chat_templates/tools.jinja").read_bytes() == b"tools"
+    assert "../LICENSE" not in hub.fetched

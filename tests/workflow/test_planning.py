@@ -105,10 +105,7 @@ def test_a_head_size_that_onnx_runtime_lacks(config):
     odd, openvino = {"m": "odd"}, {"v": {"runtime": "openvino", "precision": "fp32"}}
     with pytest.raises(AssayError, match=r"variants\.rtn\.runtime: m has a head size of 24"):
         check_local(config(models=odd), "c.yaml")
-    with pytest.raises(AssayError, match=r"parity\.text: .* Name a text file"):
-        check_local(config(models=odd, variants=openvino), "c.yaml")
-    own_text = {"text": "a.txt", "length": 64}
-    check_local(config(models=odd, variants=openvino, parity=own_text), "c.yaml")
+    check_local(config(models=odd, variants=openvino), "c.yaml")
 
 
 def test_a_rotary_size_that_onnx_runtime_lacks(config):

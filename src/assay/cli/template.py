@@ -1,22 +1,25 @@
 """The shipped config, fitted to the user's model."""
 
 import json
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 from assay import HOME
 from assay.config import Model
-from assay.errors import AssayError, DownloadError
-from assay.model.configuration import read_architecture
-from assay.model.json_file import read_json
+from assay.errors import DownloadError
+from assay.model.groups import is_odd
+from assay.model.lineage import local_base
 from assay.model.packing import read_packing
-from assay.model.traced import check_config, is_traced
+from assay.model.traced import check_config, foreseen, guessed_context, guessed_widths
+from assay.model.wrappers import text_config
+from assay.runtimes.onnx.limits import obstacle
 
 _MODEL = re.compile(r"(?<=^models:\n)  \S+ \S+", re.MULTILINE)
 _LENGTHS = re.compile(r"(?<=length: )\d+|(?<=context: )\d+")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+_SEQUENCES = re.compile(r"(?<=sequence: )\[.*\]")
+_FUSED = re.compile(r"\{runtime: onnxruntime[^{}]*(?=\})")  # a static one has braces within
+_NEW_TOKENS = 32
 
 
 def config_for(source: str | None) -> str:
@@ -32,31 +35,48 @@ def config_for(source: str | None) -> str:
 
 
 def _config_folder(model: Model) -> Path:
-    if not model.is_local:
-        from assay.model.hub import fetch_config
+    if folder := local_base(model):
+        return folder
+    from assay.model.hub import fetch_config
 
-        return fetch_config(model)
-    if not os.path.isdir(model.folder):  # noqa: PTH112  (pathlib fails on long text)
-        raise AssayError(f"{model.source} is neither a folder nor a hub id such as owner/name.")
-    return model.folder
+    return fetch_config(model)
 
 
 def _fitted(text: str, folder: Path) -> str:
     """Without the variants and the lengths that the workflow would refuse for this model."""
     check_config(folder)
-    if is_traced(folder):
-        config = read_json(folder / "config.json")
-        context = next((config[k] for k in _CONTEXT_KEYS if isinstance(config.get(k), int)), None)
-        text = _without(text, "static:").replace(", method: gptq", "")
+    if architecture := foreseen(folder):
+        context: int | None = architecture.context
+        widths = [matrix.inputs for matrix in architecture.matrices]
+        if obstacle(architecture):
+            text = _FUSED.sub(r"\g<0>, portable: true", text)
     else:
-        context = read_architecture(folder).context
+        if "vision_config" in text_config(folder):  # most such types have no causal model
+            from assay.model.probe import check_type
+
+            check_type(folder, own_code=True)
+        context, widths = guessed_context(folder), guessed_widths(folder)
+        text = _without(text, "static:").replace(", method: gptq", "")
     if packing := read_packing(folder):
         other = "int8" if packing.bits == 4 else "int4"
         text = _without(text, f"precision: {other}").replace(", method: gptq", "")
-    if context is not None:
-        text = _LENGTHS.sub(lambda length: str(min(int(length[0]), context)), text)
-        text = text.replace("window: 128", f"window: {min(128, context // 4)}")
-    return text
+    if any(map(is_odd, widths)):
+        text = _without(text, "precision: int4").replace("openvino-int8", "openvino-fp16")
+        text = text.replace("openvino, precision: int8", "openvino, precision: fp16")
+    return text if context is None else _shortened(text, context)
+
+
+def _shortened(text: str, context: int) -> str:
+    new_tokens = min(_NEW_TOKENS, context // 2)
+    longest = context - new_tokens + 1
+
+    def sequences(found: re.Match[str]) -> str:
+        return str(sorted({min(length, longest) for length in json.loads(found[0])}))
+
+    text = _LENGTHS.sub(lambda length: str(min(int(length[0]), context)), text)
+    text = text.replace("window: 128", f"window: {min(128, context // 4)}")
+    text = text.replace(f"new_tokens: {_NEW_TOKENS}", f"new_tokens: {new_tokens}")
+    return _SEQUENCES.sub(sequences, text)
 
 
 def _without(text: str, key: str) -> str:

@@ -1,5 +1,6 @@
 """The config's sections, but for its variants."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -24,11 +25,14 @@ from assay.config.variant import Precision
 BUILT_IN_PROMPTS = ("synthetic", "english", "chinese")
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
+_WEIGHT_FILES = (".gguf", ".safetensors", ".bin")
 
 
 class Model(Section):
     source: str
     """A hub id or a folder."""
+    base: str | None = None
+    """For a PEFT adapter: the hub id or folder of its base, in place of the one that it names."""
     hub: Annotated[Literal["huggingface", "modelscope"], AnyCase] = "huggingface"
     revision: str | None = None
     """A branch, tag or commit on the hub."""
@@ -46,12 +50,26 @@ class Model(Section):
         return stated | {"revision": self.revision}
 
     @property
+    def recorded(self) -> dict[str, Any]:
+        """`files` without this machine's paths, for a manifest."""
+        stated = {key: value for key, value in self.files.items() if key != "cache"}
+        base = {"base": Model(source=self.base).name} if self.base else {}
+        return stated | {"source": self.name} | base
+
+    @property
+    def name(self) -> str:
+        """The hub id, or the folder's own name."""
+        return Path(os.path.abspath(self.folder)).name if self.is_local else self.source  # noqa: PTH100
+
+    @property
     def folder(self) -> Path:
         return user_path(self.source)
 
     @property
     def is_local(self) -> bool:
-        return not _HUB_ID.fullmatch(self.source) or self.folder.is_dir()
+        if not _HUB_ID.fullmatch(self.source) or self.folder.is_dir():
+            return True
+        return self.source.lower().endswith(_WEIGHT_FILES) and self.folder.is_file()
 
 
 class Text(Section):

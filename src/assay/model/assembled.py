@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from assay.artifact import read_record
+from assay.model.files import weight_files
 from assay.model.tensors import Tensors
 
 PLACES = "places.json"
@@ -35,7 +36,8 @@ class Assembled(Tensors):
     def __init__(self, folder: Path) -> None:
         record = read_record(folder / PLACES)
         self.folder, self.state = folder, record["state"]
-        self._stored = Tensors(folder, [CONVERTED] if (folder / CONVERTED).exists() else [])
+        converted = [CONVERTED] if (folder / CONVERTED).exists() else []
+        self._stored = Tensors(folder, [*weight_files(folder), *converted])
         self._views = {name: View(*view) for name, view in record["views"].items()}
         self.shapes, self.dtypes = {}, {}
         for name, view in self._views.items():

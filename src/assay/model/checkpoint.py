@@ -18,7 +18,7 @@ from assay.model.bands import bands
 from assay.model.families import HEAD
 from assay.model.files import INDEX, copy_description, is_pickled, weight_files
 from assay.model.outline import Linear
-from assay.model.packed import PackedMatrix
+from assay.model.packed import PARTS, PackedMatrix
 from assay.model.packing import SETTINGS, read_packing
 from assay.model.places import Place, find_places
 from assay.model.tensors import Tensors
@@ -35,12 +35,13 @@ class Checkpoint:
     the last kind's integers; everything else here takes it for the floats that it stands for.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tensors: Tensors | None = None) -> None:
+        """`tensors` stand in for the folder's weight files."""
         self.folder = folder
         self.outline = read_outline(folder)
         self.packing = read_packing(folder)
         traced = isinstance(self.outline, Traced)
-        self._tensors = (
+        self._tensors = tensors or (
             Assembled(folder) if traced and (folder / PLACES).exists() else Tensors(folder)
         )
         self._places = {} if traced else find_places(self.architecture, self._tensors)
@@ -58,8 +59,8 @@ class Checkpoint:
         }
         if self.packing and not self.packed:
             raise AssayError(
-                f"{folder} has quantization settings but no packed weights. "
-                "Use the config that belongs to these weights."
+                f"{self._tensors.folder} has GPTQ or AWQ settings but no packed weights of that "
+                "kind. Use the config that belongs to these weights, or their float original."
             )
         for name, shape in self.outline.shapes.items():
             if not (self.is_quantized(name) or name in self.packed or name in self._bands):
@@ -82,6 +83,15 @@ class Checkpoint:
         is_safe = not any(map(is_pickled, weight_files(self.folder)))
         is_renamed = isinstance(self.outline, Architecture) and self.outline.converted_from
         return is_safe and not (self.packed or is_renamed)
+
+    @property
+    def unused(self) -> list[str]:
+        """The stored tensors that no layer reads, of a float, GPTQ or AWQ checkpoint."""
+        stored = {n: self._places[n].name if n in self._places else n for n in self.outline.shapes}
+        used = {*stored.values(), f"{HEAD}.weight"}  # a tied head has been compared
+        for name in self.packed:  # auto-gptq's bias has been found to be zero
+            used |= {stored[name].removesuffix("weight") + part for part in (*PARTS, "bias")}
+        return [name for name in self._tensors.shapes if name not in used]
 
     def is_quantized(self, name: str) -> bool:
         return f"{name}.scales" in self._tensors
@@ -143,8 +153,8 @@ class Checkpoint:
             return None
         if self.packing is None:
             raise AssayError(
-                f"{self.folder}: {matrix.name} is packed, but there are no quantization settings. "
-                f"Put the checkpoint's {SETTINGS} beside it."
+                f"{self._tensors.folder}: {matrix.name} is packed, but there are no quantization "
+                f"settings. Put the checkpoint's {SETTINGS} beside it."
             )
         return PackedMatrix(self._tensors, matrix, self.packing, rows)
 
@@ -153,14 +163,20 @@ class Checkpoint:
         table, head = self.outline.embedding.weight, f"{HEAD}.weight"
         if head in self._tensors and table not in self._tensors:
             self._places[table] = Place(head, self.outline.shapes[table], slice(None))
-        elif f"{HEAD}.qweight" in self._tensors or (
-            head in self._tensors and not np.array_equal(self.stored(table), self.stored(head))
-        ):
+        elif has_own_head(self._tensors, table):
             # transformers would keep both, so building from one would give another model.
             raise AssayError(
-                f"{self.folder}: config.json ties {head} to {table}, but they differ. "
+                f"{self._tensors.folder}: config.json ties {head} to {table}, but they differ. "
                 "Set tie_word_embeddings to false."
             )
+
+
+def has_own_head(tensors: Tensors, table: str) -> bool:
+    """Whether they hold a head that is no copy of the embedding, which is `table`."""
+    head = f"{HEAD}.weight"
+    if head in tensors and table in tensors:
+        return not np.array_equal(tensors[table], tensors[head])
+    return f"{HEAD}.qweight" in tensors
 
 
 def as_in_transformers(
@@ -222,4 +238,5 @@ class CheckpointWriter:
     def close(self) -> None:
         index = {"metadata": {}, "weight_map": self._index}
         (self._folder / INDEX).write_text(json.dumps(index, indent=1))
-        copy_description(self._source, self._folder)
+        if self._source != self._folder:
+            copy_description(self._source, self._folder)

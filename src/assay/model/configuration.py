@@ -7,10 +7,10 @@ from assay.errors import AssayError
 from assay.model import families
 from assay.model.architecture import Architecture, Attention, Layer
 from assay.model.families import FAMILIES, Family, Keys
-from assay.model.json_file import read_json
 from assay.model.originals import CONVERTED_FROM, ORIGINALS, translated
 from assay.model.outline import Linear
 from assay.model.rotary import read_rotary, with_growing_base
+from assay.model.wrappers import text_config
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -22,8 +22,7 @@ _LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
 
 
 def read_architecture(folder: Path) -> Architecture:
-    path = folder / "config.json"
-    config = read_json(path)
+    path, config = folder / "config.json", text_config(folder)
     try:
         return _architecture(translated(config))
     except KeyError as error:
@@ -118,7 +117,8 @@ def _family(config: Keys) -> Family:
             f"model_type {config['model_type']!r} is not built directly, as this needs. "
             f"Use a model of type {', '.join([*FAMILIES, *ORIGINALS])}."
         )
-    if not all(name.endswith("ForCausalLM") for name in config.get("architectures") or ()):
+    # A decoder that was saved without its head is whole if the head is tied to its embedding.
+    if not all(n.endswith(("ForCausalLM", "Model")) for n in config.get("architectures") or ()):
         raise AssayError(
             f"architectures names {config['architectures']}, not a causal language model. "
             "Use a model that generates text."

@@ -2,11 +2,13 @@
 
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from assay.config import Model
 from assay.errors import AssayError
 from assay.model.json_file import read_json
+from assay.model.lineage import ADAPTER_CONFIG, lineage
 from assay.model.packing import SETTINGS, copy_plain_config, read_packing
 
 SINGLE = "model.safetensors"
@@ -18,29 +20,36 @@ SOURCE_CARD = "README.source.md"
 OUTLINE = "outline.json"  # of a traced model; written by llm-assay, and never fetched
 CODE = "*.py"  # fetched for `trust_remote_code` only
 
-_VOCABULARIES: tuple[str, ...] = (
+TEMPLATE = "chat_template.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+# A source's templates, in whichever of these, are pinned in the form that a tokenizer reads.
+TEMPLATES = (TEMPLATE, PROCESSOR_TEMPLATE, NAMED_TEMPLATES)
+LICENCES = ("*LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+VOCABULARIES: tuple[str, ...] = (
     "tokenizer.json",
     "tokenizer.model",
     "vocab.json",
     "vocab.txt",
     "*.tiktoken",
 )
-_VOCABULARIES += ("tiktoken.model", "spiece.model", "sentencepiece.bpe.model")
+VOCABULARIES += ("tiktoken.model", "spiece.model", "sentencepiece.bpe.model")
+TOKENIZER = (
+    *VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+)
 # The small files that travel with the weights.
 COMPANIONS = (
     "config.json",
     SETTINGS,
     "generation_config.json",
-    *_VOCABULARIES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
+    *TOKENIZER,
+    TEMPLATE,
     "README.md",
-    "*LICEN[CS]E*",
-    "NOTICE*",
-    "USE_POLICY*",
+    *LICENCES,
 )
 
 
@@ -85,21 +94,34 @@ def auto_gptq_names(folder: Path) -> list[str]:
     return [f"{stem}.safetensors" for stem in stems if stem]
 
 
-def require_tokenizer(folder: Path) -> None:
-    if not any(path.exists() for name in _VOCABULARIES for path in folder.glob(name)):
+def require_tokenizer(*folders: Path) -> None:
+    """In any one of them."""
+    if not any(matching(folder, VOCABULARIES) for folder in folders):
         raise AssayError("the model has no tokenizer. Add tokenizer.json to its folder.")
 
 
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted({path for name in patterns for path in folder.glob(name) if path.is_file()})
+
+
 def companions(folder: Path) -> list[Path]:
-    return sorted(path for name in COMPANIONS for path in folder.glob(name) if path.is_file())
+    return matching(folder, COMPANIONS)
 
 
 def local_files(model: Model) -> list[Path]:
-    """Those that decide what is built. An edit to the model card is not worth quantizing again."""
-    folder = model.folder
-    files = [path for path in companions(folder) if path.name != "README.md"]
-    files += [folder / name for name in weight_files(folder)]
-    return files + (sorted(folder.glob(CODE)) if model.trust_remote_code else [])
+    """Those that decide what is built. An edit to the model card is not worth quantizing again.
+
+    A base's come before its adapter's. Of a model on a hub, only a local `base` has any.
+    """
+    if not model.is_local and model.base is not None:
+        model = model.model_copy(update={"source": model.base, "base": None})
+    files = []
+    for part in reversed(list(lineage(model))):
+        small = (*COMPANIONS, *TEMPLATES, *[CODE] * model.trust_remote_code)
+        files += [path for path in matching(part.folder, small) if path.name != "README.md"]
+        names = [ADAPTER_CONFIG, part.adapter] if part.adapter else weight_files(part.folder)
+        files += [part.folder / name for name in names]
+    return files
 
 
 def copy_companions(source: Path, folder: Path) -> None:

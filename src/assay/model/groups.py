@@ -2,7 +2,7 @@
 
 import math
 
-from assay.config import GROUP_SIZES
+from assay.config import GROUP_SIZES, Recipe
 from assay.errors import AssayError
 from assay.model.outline import Outline
 
@@ -11,16 +11,32 @@ _PREFERRED = {4: 32, 8: 128}
 
 
 def choose_group_size(outline: Outline, bits: int, requested: int | None) -> int:
-    """A `requested` size may leave a short last group in each row. A chosen one does not."""
-    smallest = min(GROUP_SIZES)
+    """A `requested` size may leave a short last group in each row. A chosen one does only for an
+    odd width.
+    """
+    return requested or max(dividing_group_size(outline, _PREFERRED[bits]), min(GROUP_SIZES))
+
+
+def is_odd(width: int) -> bool:
+    return bool(width % min(GROUP_SIZES))
+
+
+def takes_any_width(recipe: Recipe) -> bool:
+    """ONNX Runtime's int8 kernel takes a short last group, which plain rounding can write."""
+    return (recipe.method, recipe.bits) == ("rtn", 8) and not recipe.overrides
+
+
+def check_widths(outline: Outline) -> None:
     for matrix in outline.matrices:
-        if matrix.inputs % smallest:
-            raise AssayError(
-                f"the {matrix.inputs} inputs of {matrix.name} are no multiple of {smallest}, "
-                "which the int8 and int4 kernels need. Use precision fp32 or fp16, and name a file "
-                "in parity.text, since an int8 build writes the built-in one."
-            )
-    return requested or dividing_group_size(outline, _PREFERRED[bits])
+        if is_odd(matrix.inputs):
+            raise odd_width(f"the {matrix.inputs} inputs of {matrix.name} are")
+
+
+def odd_width(subject: str) -> AssayError:
+    return AssayError(
+        f"{subject} no multiple of {min(GROUP_SIZES)}, which most int8 and int4 kernels need. "
+        "Use precision fp32 or fp16, or on onnxruntime int8 with method rtn."
+    )
 
 
 def dividing_group_size(outline: Outline, group_size: int) -> int:

@@ -1,83 +1,174 @@
 """Finding a model's files: in a folder, on the Hugging Face hub or on ModelScope."""
 
-from collections.abc import Callable, Iterator
+import json
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from huggingface_hub import HfApi, hf_hub_download, is_offline_mode
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from assay.config import Model
 from assay.config.text import user_path
 from assay.errors import AssayError, describe
 from assay.errors import DownloadError as DownloadError
-from assay.model.files import CODE, COMPANIONS, entries, is_pickled, weight_files
+from assay.model.files import (
+    CODE,
+    COMPANIONS,
+    LICENCES,
+    TEMPLATES,
+    entries,
+    is_pickled,
+    weight_files,
+)
+from assay.model.json_file import read_json
+from assay.model.lineage import ADAPTER_CONFIG, Listing, Part, lineage
 from assay.model.packing import SETTINGS
-
-Get = Callable[[list[str]], None]  # fetches the files that match a pattern, if there are any
+from assay.progress import warn
 
 # The hub's client has no types of its own for a transfer that ends early.
 _CUT_SHORT = ("without sending complete message body", "Consistency check failed")
+# transformers caches none of these, or not always, and the model is the same without them.
+_PAPERS = ("README.md", *LICENCES)
+_SLOW_TOKENIZER = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
+_TRANSFERS = 8  # at a time
+
+
+@dataclass(frozen=True)
+class _Repository:
+    """A model's files at one commit. Which there are is known before any is asked for, so a
+    request that fails is never taken for a file that does not exist.
+    """
+
+    model: Model
+    folder: Path  # named after the commit
+    names: Collection[str]
+    transfer: Callable[[list[str]], None]
+
+    def get(self, patterns: Iterable[str]) -> None:
+        """Fetch the files that match a pattern, if there are any."""
+        patterns, code = list(patterns), [] if self.model.trust_remote_code else [CODE]
+        wanted = [n for n in self.names if _matches(n, patterns) and not _matches(n, code)]
+        missing = [name for name in wanted if not (self.folder / name).exists()]
+        if not is_offline_mode():
+            self.transfer(missing)
+            return
+        spare = (*_PAPERS, *_SLOW_TOKENIZER * (self.folder / "tokenizer.json").exists())
+        if not all(_matches(name, spare) for name in missing):
+            raise DownloadError.offline(self.model.source)
+        if papers := [name for name in missing if _matches(name, _PAPERS)]:
+            warn(
+                f"the cache lacks {', '.join(papers)} of {self.model.source}, as will its variants."
+            )
+
+
+class Source:
+    """A model's parts, from the outermost adapter to the base. At first only their configs."""
+
+    def __init__(self, model: Model) -> None:
+        self._repositories: dict[Model, _Repository] = {}
+        self.parts = list(lineage(model, self._listing))
+        self.base = self.parts[-1]
+
+    def fetch(self) -> None:
+        for part in self.parts:
+            if repository := self._repositories.get(part.model):
+                _fill(repository, part.adapter)
+
+    def commit(self, part: Part) -> str | None:
+        return part.folder.name if part.model in self._repositories else None
+
+    def _listing(self, model: Model) -> Listing:
+        if model not in self._repositories:
+            repository = (_modelscope if model.hub == "modelscope" else _hugging_face)(model)
+            repository.get(["config.json", SETTINGS, ADAPTER_CONFIG, CODE])
+            self._repositories[model] = repository
+        return self._repositories[model].folder, self._repositories[model].names
 
 
 def fetch_config(model: Model) -> Path:
-    """A folder with the model's `config.json`, and any quantization settings and trusted code."""
-    return model.folder if model.is_local else _open(model)[0]
+    """A folder with the `config.json` of the model or of its base, and any quantization settings
+    and trusted code.
+    """
+    return Source(model).base.folder
 
 
 def fetch(model: Model) -> tuple[Path, str | None]:
-    """The folder with the model's files, and the hub commit that they come from."""
-    if model.is_local:
-        return model.folder, None
-    folder, get = _open(model)
-    for entry in entries(folder):  # a model may have its weights in several forms
-        get([*COMPANIONS, entry])
-        if (folder / entry).exists():
-            break
-    get(names := weight_files(folder))
+    """The folder with the model's own files, and the hub commit that they come from."""
+    source = Source(model)
+    source.fetch()
+    return source.parts[0].folder, source.commit(source.parts[0])
+
+
+def _fill(repository: _Repository, adapter: str | None) -> None:
+    folder = repository.folder
+    repository.get([*COMPANIONS, *TEMPLATES])
+    if adapter is None:
+        forms = [name for name in entries(folder) if name in repository.names]
+        if not forms and is_offline_mode():
+            raise DownloadError.offline(repository.model.source)
+        repository.get(forms[:1])
+    repository.get(names := [adapter] if adapter else weight_files(folder))
     for name in names:
-        _check_whole(model, folder / name)
-    return folder, folder.name
+        if is_offline_mode() and not (folder / name).exists():
+            raise DownloadError.offline(repository.model.source)
+        _check_whole(repository.model, folder / name)
 
 
-def _open(model: Model) -> tuple[Path, Get]:
-    """The folder of the revision's commit, which is named after it, and a way to fill it."""
-    ignored = ["*/*"] if model.trust_remote_code else ["*/*", CODE]
-    folder, get = (_modelscope if model.hub == "modelscope" else _hugging_face)(model, ignored)
-    if model.trust_remote_code:
-        get([CODE])
-    return folder, get
+def _hugging_face(model: Model) -> _Repository:
+    name = model.source
+    get_one = partial(hf_hub_download, name, cache_dir=_cache(model))
 
+    def transfer(files: list[str]) -> None:
+        with explained(name, model.revision), ThreadPoolExecutor(_TRANSFERS) as pool:
+            list(pool.map(partial(get_one, revision=folder.name), files))
 
-def _hugging_face(model: Model, ignored: list[str]) -> tuple[Path, Get]:
-    name, cache = model.source, _cache(model)
     with explained(name, model.revision):
-        get_one = partial(hf_hub_download, name, cache_dir=cache)
-        try:
-            folder = Path(get_one("config.json", revision=model.revision)).parent
-        except hub_errors.RemoteEntryNotFoundError:
-            raise _no_config(model) from None
-        with suppress(hub_errors.EntryNotFoundError):
-            get_one(SETTINGS, revision=folder.name)
-
-    def get(patterns: list[str]) -> None:
-        with explained(name, model.revision):
-            snapshot_download(
-                name,
-                revision=folder.name,
-                cache_dir=cache,
-                allow_patterns=patterns,
-                ignore_patterns=ignored,
-            )
-
-    return folder, get
+        if (found := _snapshot(partial(get_one, revision=model.revision))) is None:
+            # It is no model. Its files say what it is, and none of them is fetched.
+            names = HfApi().list_repo_files(name, revision=model.revision)
+            return _Repository(model, Path(name), names, lambda _: None)
+        return _Repository(model, folder := found, _listed(name, folder), transfer)
 
 
-def _modelscope(model: Model, ignored: list[str]) -> tuple[Path, Get]:
+def _snapshot(get_one: Callable[..., object]) -> Path | None:
+    """The folder of the revision's commit. None if it has neither kind of config."""
+    try:
+        return Path(str(get_one("config.json"))).parent
+    except hub_errors.RemoteEntryNotFoundError:
+        with suppress(hub_errors.RemoteEntryNotFoundError):
+            return Path(str(get_one(ADAPTER_CONFIG))).parent
+        return None
+    except hub_errors.LocalEntryNotFoundError:  # the hub gave no answer
+        with suppress(hub_errors.LocalEntryNotFoundError):
+            return Path(str(get_one(ADAPTER_CONFIG, local_files_only=True))).parent
+        raise
+
+
+def _listed(name: str, folder: Path) -> list[str]:
+    """A commit's files never change, so the hub's answer is kept, and serves while it is down."""
+    kept = folder.parent.parent / "listings" / f"{folder.name}.json"
+    if kept.exists():
+        return read_json(kept)["files"]
+    if is_offline_mode():  # another program has filled the cache
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    names = HfApi().list_repo_files(name, revision=folder.name)
+    with suppress(OSError):  # a cache that several people share may be read-only
+        kept.parent.mkdir(exist_ok=True)
+        draft = kept.with_suffix(f".{os.getpid()}")  # another job may be reading it
+        draft.write_text(json.dumps({"files": names}))
+        draft.replace(kept)
+    return names
+
+
+def _modelscope(model: Model) -> _Repository:
     if not find_spec("modelscope_hub"):
         raise AssayError(
             "hub: modelscope needs ModelScope's client, which is not installed. "
@@ -86,22 +177,12 @@ def _modelscope(model: Model, ignored: list[str]) -> tuple[Path, Get]:
     from assay.model.modelscope import Snapshot
 
     snapshot = Snapshot(model.source, model.revision, _cache(model), is_offline_mode())
-
-    def get(patterns: list[str]) -> None:
-        snapshot.fetch(lambda name: _matches(name, patterns) and not _matches(name, ignored))
-
-    get(["config.json", SETTINGS])
-    if not (snapshot.folder / "config.json").exists():
-        raise _no_config(model)
-    return snapshot.folder, get
+    return _Repository(model, snapshot.folder, snapshot.files, snapshot.fetch)
 
 
-def _matches(name: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _no_config(model: Model) -> AssayError:
-    return AssayError(f"{model.source} has no config.json. Name a model in transformers' format.")
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    """A `*` does not reach into folders."""
+    return any(fnmatchcase(name, p) and name.count("/") == p.count("/") for p in patterns)
 
 
 def _check_whole(model: Model, path: Path) -> None:

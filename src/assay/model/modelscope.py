@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from http.client import IncompleteRead
 from pathlib import Path
@@ -20,6 +20,7 @@ from assay.progress import warn
 os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_INSIDE = re.compile(r"(\w[^/\\]*/)?[^/\\]+")  # at most one folder down, and none up
 _LOG_IN = "run `modelscope login` or set MODELSCOPE_API_TOKEN"
 
 
@@ -41,13 +42,12 @@ class Snapshot:
         with self._explained():
             listing = self._listing(root / "listings")
         self.folder: Path = root / "snapshots" / listing["commit"]
-        self._files: dict[str, dict[str, Any]] = listing["files"]
+        self.files: dict[str, dict[str, Any]] = listing["files"]
 
-    def fetch(self, wanted: Callable[[str], bool]) -> None:
-        for name, file in self._files.items():
-            if not wanted(name) or (self.folder / name).exists():  # put there only once checked
-                continue
-            self._require_online()
+    def fetch(self, names: Iterable[str]) -> None:
+        """A file appears in the folder only once it has been checked."""
+        for name in names:
+            file = self.files[name]
             with self._explained():
                 self._api.download_file(
                     self._name,
@@ -85,12 +85,12 @@ class Snapshot:
         with suppress(errors.NotExistError, errors.InvalidParameter):
             if commit := self._commit(patient):
                 found = self._api.list_repo_files(
-                    self._name, "model", revision=commit, recursive=False
+                    self._name, "model", revision=commit, recursive=True
                 )
                 if files := {
                     file.path: {"size": file.size, "sha256": file.sha256}
                     for file in found
-                    if not file.is_dir and Path(file.path).name == file.path
+                    if not file.is_dir and _INSIDE.fullmatch(file.path)
                 }:
                     return {"commit": commit, "files": files}
         self._api.legacy.get_repo_info(self._name, "model")  # raises if the model is missing

@@ -16,6 +16,8 @@ from assay.model.packing import Packing
 from assay.model.tensors import Tensors
 from assay.weights import Bytes, QuantizedWeight, pack, to_fp16, unpack
 
+PARTS = ("qweight", "qzeros", "scales", "g_idx")
+
 _WORD = 32
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight columns is
 _FASTEST_GROUP = 128

@@ -15,6 +15,18 @@ _LAYOUTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}  # each method's defa
 _WIDTHS = {"gptq": (4, 8), "awq": (4,)}
 _MUST_AGREE = ("bits", "group_size", "quant_method", "checkpoint_format", "format")
 _ORIGINAL = "Use the model's float original."
+# Tools whose settings may name no method, by a key that only they write.
+_TELLING_KEYS = {
+    "load_in_4bit": "bitsandbytes",
+    "load_in_8bit": "bitsandbytes",
+    "quant_algo": "NVIDIA's Model Optimizer",
+    "config_groups": "compressed-tensors",
+    "activation_scheme": "fp8",
+    "quant_config": "HQQ",
+    "w_bit": "an early AutoAWQ",
+    "mode": "MLX",
+}
+_TELLING_SECTIONS = {"quantization": "MLX", "compression_config": "compressed-tensors"}
 
 
 @dataclass(frozen=True)
@@ -37,12 +49,11 @@ class Packing:
 
 def read_packing(folder: Path) -> Packing | None:
     """None for a float checkpoint."""
-    settings = _settings(folder)
-    if settings is None:
+    if (method := quantized_with(folder)) is None:
         return None
-    method = str(settings.get("quant_method") or settings.get("method") or "gptq").lower()
     if method not in _LAYOUTS:
         raise AssayError(f"{folder} is quantized with {method}, not GPTQ or AWQ. {_ORIGINAL}")
+    settings = _settings(folder)
     named = [settings.get(key) for key in ("checkpoint_format", "format")]
     named += [settings.get("version")] if method == "awq" else []
     layout = str(next(filter(None, named), _LAYOUTS[method][0])).lower()
@@ -69,12 +80,26 @@ def read_packing(folder: Path) -> Packing | None:
     return packing
 
 
-def _settings(folder: Path) -> dict[str, Any] | None:
+def quantized_with(folder: Path) -> str | None:
+    """The method or the tool, also one whose checkpoints are not read."""
+    config, settings = read_json(folder / "config.json"), _settings(folder)
+    for key, tool in _TELLING_SECTIONS.items():
+        if isinstance(config.get(key), dict) and config[key]:
+            return tool
+    if not settings:
+        return None
+    if named := settings.get("quant_method") or settings.get("method"):
+        return str(named).lower()
+    unnamed = "gptq" if "bits" in settings else "a method that it does not name"  # as auto-gptq
+    return next((tool for key, tool in _TELLING_KEYS.items() if key in settings), unnamed)
+
+
+def _settings(folder: Path) -> dict[str, Any]:
     inner = read_json(folder / "config.json").get(IN_CONFIG) or {}
     if not isinstance(inner, dict):
         raise AssayError(f"{folder / 'config.json'}: {IN_CONFIG} is not an object. Repair it.")
     if not (folder / SETTINGS).exists():
-        return inner or None
+        return inner
     apart = read_json(folder / SETTINGS)
     for key in _MUST_AGREE:
         if key in inner and key in apart and inner[key] != apart[key]:

@@ -8,7 +8,7 @@ from assay.config import BITS, Recipe
 from assay.errors import AssayError
 from assay.model.bands import bands
 from assay.model.families import HEAD
-from assay.model.groups import choose_group_size
+from assay.model.groups import check_widths, choose_group_size, takes_any_width
 from assay.model.outline import Linear, Outline
 
 _SCALE_BITS, _VECTOR_BITS = 16, 32
@@ -42,6 +42,8 @@ def overridden(outline: Outline, recipe: Recipe) -> dict[Linear, str]:
 class Precisions:
     def __init__(self, outline: Outline, recipe: Recipe) -> None:
         self._recipe, self._outline = recipe, outline
+        if not takes_any_width(recipe):
+            check_widths(outline)
         self.group_sizes = {
             name: choose_group_size(outline, bits, recipe.group_size) for name, bits in BITS.items()
         }

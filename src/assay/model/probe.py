@@ -27,6 +27,7 @@ from assay.model.pickled import TYPES, as_array
 from assay.model.plain import make_plain
 from assay.model.tensors import FLOATS, Tensors
 from assay.model.traced import Traced, names_own_model, not_causal
+from assay.model.wrappers import text_config
 from assay.progress import warn
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len")
@@ -35,7 +36,7 @@ _UNBOUNDED = 1 << 20  # the context of a model that states none, as with ALiBi
 
 def check_type(folder: Path, own_code: bool) -> None:
     """From the config alone."""
-    config = read_json(folder / "config.json")
+    config = text_config(folder)
     kind, has_code = config["model_type"], names_own_model(config)
     if has_code and own_code:
         return
@@ -54,15 +55,18 @@ def check_type(folder: Path, own_code: bool) -> None:
     )
 
 
-def write_outline(folder: Path, own_code: bool) -> Traced:
-    """`folder` has the model's files, and gains its outline and its tensors' places."""
+def write_outline(folder: Path, own_code: bool) -> tuple[Traced, list[str]]:
+    """`folder` has the model's files, and gains its outline and its tensors' places.
+
+    Also returns the stored tensors that the model has no place for.
+    """
     stored = Tensors(folder)
-    loaded = _load(folder, stored, own_code)
+    loaded, unused = load_model(folder, stored, own_code)
     seen = observe(loaded)
     hollow = hollow_model(folder, own_code)
     views = {name: view for name, view in make_plain(hollow).items() if view.of in seen.used}
     embedding, head = (
-        _path_of(loaded, table)
+        path_of(loaded, table)
         for table in (loaded.get_input_embeddings(), loaded.get_output_embeddings())
     )
     if loaded.get_submodule(head).weight is loaded.get_submodule(embedding).weight:
@@ -104,11 +108,14 @@ def write_outline(folder: Path, own_code: bool) -> Traced:
         warn(f"{share:.0%} of the model's weights are in no linear layer, and will stay in fp32.")
     outline.save(folder)
     write_record(folder / PLACES, {"state": _place(loaded, seen.used, stored), "views": views})
-    return outline
+    return outline, unused
 
 
-def _load(folder: Path, stored: Tensors, own_code: bool) -> Any:
-    """In the type of most of its weights, in which transformers can leave them mapped."""
+def load_model(folder: Path, stored: Tensors, own_code: bool) -> tuple[Any, list[str]]:
+    """In the type of most of its weights, in which transformers can leave them mapped.
+
+    Also returns the tensors that it has no place for.
+    """
     sizes: Counter[str] = Counter()
     for name, shape in stored.shapes.items():
         sizes[stored.dtypes[name]] += math.prod(shape)
@@ -136,10 +143,10 @@ def _load(folder: Path, stored: Tensors, own_code: bool) -> Any:
             f"the tensor {min(faults)} {faults[min(faults)]}, which does not fit config.json. "
             "Use the config that belongs to these weights."
         )
-    return model.eval()
+    return model.eval(), list(found["unexpected_keys"])
 
 
-def _path_of(model: nn.Module, wanted: nn.Module) -> str:
+def path_of(model: nn.Module, wanted: nn.Module) -> str:
     return next(path for path, module in model.named_modules() if module is wanted)
 
 

@@ -16,13 +16,14 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Tensors:
-    def __init__(self, folder: Path, more: Sequence[str] = ()) -> None:
+    def __init__(self, folder: Path, files: Sequence[str] = ()) -> None:
+        """`files` stand in for the folder's weight files."""
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         self._files: dict[str, Path] = {}
         self._held: dict[Path, Any] = {}  # the last file that had to be read whole
-        for path in map(folder.joinpath, [*weight_files(folder), *more]):
+        for path in map(folder.joinpath, files or weight_files(folder)):
             for name, (shape, dtype) in _open(path).contents().items():
                 self._files[name], self.shapes[name], self.dtypes[name] = path, shape, dtype
 
@@ -43,16 +44,17 @@ class Tensors:
         return self._held[path].read(name, rows)
 
     def require(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> None:
+        # The type comes first, since packed integers have another shape too.
+        if name in self and self.dtypes[name] not in dtypes:
+            raise AssayError(
+                f"{self.folder}: the tensor {name} is stored as {self.dtypes[name]}. "
+                "Use the model's float original."
+            )
         if (stored := self.shapes.get(name)) != shape:
             found = "is missing" if stored is None else f"has the shape {list(stored)}"
             raise AssayError(
                 f"{self.folder}: the tensor {name} {found}, but config.json asks for "
                 f"{list(shape)}. Use the config that belongs to these weights."
-            )
-        if self.dtypes[name] not in dtypes:
-            raise AssayError(
-                f"{self.folder}: the tensor {name} is stored as {self.dtypes[name]}. "
-                "Use the model's float original."
             )
 
 
@@ -73,6 +75,10 @@ class _SafeFile:
         return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()}
 
     def read(self, name: str, rows: slice) -> NDArray[Any]:
+        if (dtype := self._file.get_slice(name).get_dtype()).startswith(("F8", "F6", "F4")):
+            raise AssayError(
+                f"the tensor {name} is stored as {dtype}. Use the model's float original."
+            )
         if rows == slice(None):
             return self._file.get_tensor(name)
         return self._file.get_slice(name)[rows]

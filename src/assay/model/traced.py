@@ -5,17 +5,23 @@ from pathlib import Path
 
 from assay.artifact import MANIFEST, read_manifest, read_record, write_record
 from assay.errors import AssayError
+from assay.model.architecture import Architecture
 from assay.model.configuration import read_architecture
 from assay.model.families import FAMILIES, Keys
 from assay.model.files import OUTLINE
 from assay.model.json_file import read_json
 from assay.model.originals import ORIGINALS
 from assay.model.outline import PARTS, Caches, Linear, Outline, States
-from assay.model.packing import IN_CONFIG, SETTINGS
+from assay.model.packing import read_packing
+from assay.model.wrappers import text_config
 
 OWN_CODE = "runs_own_code"  # in a manifest, which unlike any file of the model's is the user's word
-# The last kind is that of models that also take images, and of encoder-decoders.
-_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# The second kind includes a decoder that was saved without its tied head. The last is that of
+# models that also take images, and of encoder-decoders.
+_GENERATORS = ("ForCausalLM", "Model", "ForConditionalGeneration")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+_WIDTH_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model")
+_INNER_KEYS = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,18 @@ class Traced(Outline):
 
 
 def is_traced(folder: Path) -> bool:
-    kind = read_json(folder / "config.json").get("model_type")
+    """Of a source, or of a folder that was made from one."""
+    return _is_traced(read_json(folder / "config.json"))
+
+
+def _is_traced(config: Keys) -> bool:
+    kind = config.get("model_type")
     return isinstance(kind, str) and kind not in FAMILIES and kind not in ORIGINALS
+
+
+def foreseen(folder: Path) -> Architecture | None:
+    """What a model's source will be, from the config that it comes with. None if it is traced."""
+    return None if _is_traced(text_config(folder)) else read_architecture(folder)
 
 
 def read_outline(folder: Path) -> Outline:
@@ -79,16 +95,15 @@ def read_outline(folder: Path) -> Outline:
 
 def check_config(folder: Path) -> None:
     """Refuse a model for what its config alone shows."""
-    if not is_traced(folder):
-        read_architecture(folder)
+    packing = read_packing(folder)
+    if foreseen(folder):
         return
-    path = folder / "config.json"
-    config = read_json(path)
+    path, config = folder / "config.json", text_config(folder)
     names = config.get("architectures") or []
     generates = isinstance(names, list) and all(str(name).endswith(_GENERATORS) for name in names)
     if config.get("is_encoder_decoder") or not (generates or names_own_model(config)):
         raise not_causal(f"{path}: {names or config['model_type']}")
-    if config.get(IN_CONFIG) or (folder / SETTINGS).exists():
+    if packing:
         raise AssayError(
             f"{path}: a quantized checkpoint is read only for the families that are built "
             f"directly, and {config['model_type']!r} is none. Use the model's float original."
@@ -101,17 +116,31 @@ def names_own_model(config: Keys) -> bool:
 
 def guessed_weights(folder: Path) -> int:
     """From the config alone, as if its layers had the usual make. 0 if it names no sizes."""
-    config = read_json(folder / "config.json")
-    config |= text if isinstance(text := config.get("text_config"), dict) else {}
+    sizes = _stated_sizes(folder)
 
     def size(*keys: str) -> int:
-        return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
+        return next((sizes[key] for key in keys if key in sizes), 0)
 
-    width = size("hidden_size", "n_embd", "n_embed", "d_model")
-    inner = size("moe_intermediate_size", "intermediate_size") or 3 * width
+    width = size(*_WIDTH_KEYS)
+    inner = size(*_INNER_KEYS) or 3 * width
     experts = size("num_experts", "num_local_experts", "n_routed_experts") or 1
     layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers")
     return width * (layers * (4 * width + 3 * inner * experts) + 2 * size("vocab_size"))
+
+
+def guessed_widths(folder: Path) -> list[int]:
+    """The inputs of its matrices, as far as the config tells."""
+    return [n for key, n in _stated_sizes(folder).items() if key in (*_WIDTH_KEYS, *_INNER_KEYS)]
+
+
+def guessed_context(folder: Path) -> int | None:
+    return next(filter(None, map(_stated_sizes(folder).get, _CONTEXT_KEYS)), None)
+
+
+def _stated_sizes(folder: Path) -> dict[str, int]:
+    config = read_json(folder / "config.json")
+    config |= text if isinstance(text := config.get("text_config"), dict) else {}
+    return {key: value for key, value in config.items() if isinstance(value, int)}
 
 
 def not_causal(name: str) -> AssayError:

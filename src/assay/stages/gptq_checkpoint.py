@@ -9,7 +9,7 @@ from assay import __version__, artifact
 from assay.errors import AssayError
 from assay.model.checkpoint import Checkpoint, CheckpointWriter, Stored, as_in_transformers
 from assay.model.files import copy_companions
-from assay.model.groups import dividing_group_size
+from assay.model.groups import check_widths, dividing_group_size
 from assay.model.json_file import read_json, write_json
 from assay.model.packed import as_gptq
 from assay.model.packing import IN_CONFIG, SETTINGS, read_packing
@@ -26,6 +26,7 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
     artifact.verify(weights)
     checkpoint, recipe = Checkpoint(weights), artifact.read_manifest(weights)["settings"]
     architecture, symmetric = checkpoint.architecture, recipe["symmetric"]
+    check_widths(architecture)
     group_size = dividing_group_size(architecture, recipe["group_size"])
     if "int4" in recipe.get("overrides", {}).values():  # its groups may be smaller than int8's
         inner = [m.weight for m in architecture.matrices if checkpoint.is_quantized(m.weight)]

@@ -8,12 +8,15 @@ from assay.config import Variant
 from assay.generate.prompts import PROMPTS, Chat
 from assay.generate.sampling import write_samples
 from assay.measure.footprint import sampling_batch
+from assay.model.architecture import Architecture
 from assay.model.files import special_tokens
 from assay.model.tokenizer import check_context, check_vocabulary, encode_chat, load_tokenizer
 from assay.model.traced import read_outline
 from assay.progress import note
+from assay.runtimes.onnx.limits import obstacle
 from assay.runtimes.onnx.session import open_session
 from assay.session import SessionSettings
+from assay.stages.graphs import export_graph
 from assay.stages.onnx_variant import write_onnx_variant
 from assay.stages.saved_texts import save_texts
 
@@ -39,6 +42,8 @@ def sample_texts(
     with artifact.scratch(output) as scratch:
         build = scratch / "int8"
         variant = Variant(runtime="onnxruntime", precision="int8")
+        if isinstance(outline, Architecture) and obstacle(outline):  # to fused attention only
+            export_graph(source, graph := scratch / "graph")
         write_onnx_variant(variant, source, int8_weights, graph, build)
         session = open_session(build, SessionSettings("cpu", threads, length))
         for start in range(0, samples, batch):

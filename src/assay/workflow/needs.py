@@ -18,8 +18,9 @@ from assay.config.devices import kind_of
 from assay.errors import AssayError
 from assay.measure.footprint import BYTES, sampling_batch
 from assay.model.files import weight_files
+from assay.model.lineage import local_base
 from assay.model.outline import Outline
-from assay.model.traced import Traced, guessed_weights, is_traced, read_outline
+from assay.model.traced import Traced, foreseen, guessed_weights, read_outline
 from assay.workflow.durations import minutes
 from assay.workflow.slurm import Node
 from assay.workflow.specs import SAMPLER
@@ -70,8 +71,8 @@ class Needs:
         self._config, self._recipes = config, recipes
         self.fetched: dict[str, Path] = {}  # the configs of models that are yet to be downloaded
         self.largest = Node()  # of the cluster
-        self._is_traced = cache(is_traced)
-        self._is_local = cache(lambda name: config.models[name].is_local)
+        self._foreseen = cache(foreseen)
+        self._local_base = cache(lambda name: local_base(config.models[name]))
         self._known: dict[tuple[Path, int], _Sizes] = {}
 
     def __call__(self, kind: str) -> dict[str, Callable[..., int]]:
@@ -101,14 +102,16 @@ class Needs:
             return Need(_TORCH)
         sizes = self._sizes(wildcards.model)
         if kind == "download" and (sizes is None or isinstance(sizes.outline, Traced)):
-            # transformers loads it, and may copy its weights.
+            # transformers loads it, and may copy its weights. An adapter makes them fp32.
             stored = self._stored_bytes(wildcards.model)
-            return Need(2 * _TORCH + stored, _FILES + stored)
+            return Need(2 * _TORCH + 2 * stored, _FILES + 3 * stored)
         return getattr(self, kind)(sizes, wildcards) if sizes else Need(_TORCH)
 
     def download(self, sizes: _Sizes, wildcards: Any) -> Need:
-        is_local = self._config.models[wildcards.model].is_local
-        return Need(_TORCH + 8 * sizes.table, _FILES + (0 if is_local else 4 * sizes.weights))
+        """Its config does not show whether the weights are written again, as an adapter's are."""
+        copies = 1 if self._local_base(wildcards.model) else 2
+        memory = _TORCH + 12 * max(sizes.layer, sizes.table)
+        return Need(memory, _FILES + copies * 4 * sizes.weights)
 
     def graph(self, sizes: _Sizes, _: Any) -> Need:
         if isinstance(sizes.outline, Traced):
@@ -175,7 +178,8 @@ class Needs:
         return self._session(sizes, wildcards, int(wildcards.batch), length)
 
     def _is_skipped(self, point: Any) -> bool:
-        length = int(point.sequence) + self._config.benchmark.new_tokens
+        """The last new token is never fed, so it takes no place in the context."""
+        length = int(point.sequence) + self._config.benchmark.new_tokens - 1
         return (sizes := self._sizes(point.model)) is not None and length > sizes.outline.context
 
     def _is_not_timed(self, point: Any) -> bool:
@@ -201,24 +205,24 @@ class Needs:
 
     def _stored_bytes(self, name: str) -> int:
         """Of a model on a hub, only as far as its config tells."""
-        model = self._config.models[name]
         try:
-            if model.is_local:
-                return sum((model.folder / n).stat().st_size for n in weight_files(model.folder))
+            if folder := self._local_base(name):
+                return sum((folder / file).stat().st_size for file in weight_files(folder))
             return 4 * guessed_weights(self.fetched[name])
         except (AssayError, OSError, KeyError):
             return 0
 
     def _sizes(self, name: str) -> _Sizes | None:
-        model, source = self._config.models[name], Path(layout.SOURCE.format(model=name))
-        folder = model.folder if self._is_local(name) else self.fetched.get(name)
+        source = Path(layout.SOURCE.format(model=name))
         try:
-            if folder is None or self._is_traced(folder):
-                folder, key = source, (source, (source / MANIFEST).stat().st_mtime_ns)
-            else:
+            folder = self._local_base(name) or self.fetched.get(name)
+            architecture = self._foreseen(folder) if folder else None
+            if folder and architecture:
                 key = folder, 0
+            else:
+                key = source, (source / MANIFEST).stat().st_mtime_ns
             if key not in self._known:
-                self._known[key] = _Sizes.of(read_outline(folder))
+                self._known[key] = _Sizes.of(architecture or read_outline(source))
         except (AssayError, OSError):
             return None
         return self._known[key]

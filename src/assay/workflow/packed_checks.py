@@ -7,7 +7,7 @@ from assay.config import Config, Variant
 from assay.errors import AssayError
 from assay.model.configuration import read_architecture
 from assay.model.packing import Packing, read_packing
-from assay.model.traced import is_traced
+from assay.model.traced import foreseen
 from assay.workflow.located import at
 
 _OR_EXCLUDE = "or list the variant's other models under its key models"
@@ -31,7 +31,7 @@ def check_packed(config: Config, name: str, folders: Mapping[str, Path], where: 
         if read_packing(folders[reference]):
             raise AssayError(f"{reference} is quantized too. Name the float model.")
         own = read_architecture(folders[name])
-        other = None if is_traced(folders[reference]) else read_architecture(folders[reference])
+        other = foreseen(folders[reference])
         if other is None or (own.layers, own.embedding) != (other.layers, other.embedding):
             raise AssayError(
                 f"{reference} has other sizes than {name}. Name the model that it was made from."

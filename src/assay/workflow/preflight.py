@@ -8,22 +8,28 @@ from pathlib import Path
 
 from assay import layout
 from assay.artifact import read_manifest
-from assay.config import Config, Recipe, Variant
+from assay.config import Config, Model, Recipe, Variant
 from assay.config.text import user_path
 from assay.errors import AssayError
 from assay.model.architecture import Architecture
-from assay.model.configuration import read_architecture
-from assay.model.files import require_tokenizer, weight_files
-from assay.model.groups import choose_group_size, dividing_group_size
+from assay.model.files import local_files, require_tokenizer, weight_files
+from assay.model.groups import (
+    check_widths,
+    choose_group_size,
+    dividing_group_size,
+    is_odd,
+    odd_width,
+    takes_any_width,
+)
+from assay.model.lineage import lineage, local_base
 from assay.model.precisions import Precisions
 from assay.model.shares import share_of
-from assay.model.traced import check_config, is_traced, read_outline
+from assay.model.traced import check_config, foreseen, guessed_widths, read_outline
 from assay.runtimes import RUNTIMES
 from assay.runtimes.foreign import find_graph
 from assay.runtimes.onnx.limits import obstacle
 from assay.workflow.located import at
 from assay.workflow.packed_checks import check_packed
-from assay.workflow.specs import SAMPLER
 from assay.workflow.text_checks import check_texts
 
 
@@ -37,28 +43,30 @@ def check_local(config: Config, where: str) -> None:
             raise AssayError(
                 f"{where}: models.{name}: no variant applies to it. Add it to one, or remove it."
             )
-        if model.is_local:
-            with at(where, f"models.{name}"):
-                if not model.folder.is_dir():
-                    raise AssayError(
-                        f"{model.source} is neither a folder nor a hub id such as owner/name. "
-                        f"Check the path, which starts from {Path.cwd()}."
-                    )
-                if model.revision:
-                    raise AssayError("a folder has no revisions. Leave revision out.")
-                if model.cache:
-                    raise AssayError("a folder is read where it is. Leave cache out.")
-                check_config(model.folder)
-                weight_files(model.folder)
-                require_tokenizer(model.folder)
+        with at(where, f"models.{name}"):
+            _check_folders(model)
     _check_models(config, _at_hand(config), where)
+
+
+def _check_folders(model: Model) -> None:
+    """Those of its parts that are not on a hub."""
+    parts = list(lineage(model))
+    if model.is_local and model.revision:
+        raise AssayError("a folder has no revisions. Leave revision out.")
+    if parts and parts[-1].adapter is None:
+        if model.cache:
+            raise AssayError("a folder is read where it is. Leave cache out.")
+        check_config(parts[-1].folder)
+        weight_files(parts[-1].folder)
+        require_tokenizer(*(part.folder for part in parts))
+    local_files(model)  # which reaches the local base of an adapter on a hub
 
 
 def check_hub(config: Config, names: Iterable[str], where: str) -> dict[str, Path]:
     """The models that are about to be downloaded, from their configs alone. Returns those."""
     fetched = {}
     for name in names:
-        if not config.models[name].is_local:
+        if local_base(config.models[name]) is None:
             from assay.model.hub import DownloadError, fetch_config  # too slow for a dry run
 
             # A hub that is down is left to the download job, so that other models still run.
@@ -125,14 +133,14 @@ def _check_models(config: Config, folders: dict[str, Path], where: str) -> None:
         with at(where, f"models.{name}"):
             check_config(folder)
         check_packed(config, name, folders, where)
-        if is_traced(folder):
-            _check_traced(config, name, where)
+        if architecture := foreseen(folder):
+            _check_model(config, name, architecture, where)
         else:
-            _check_model(config, name, read_architecture(folder), where)
+            _check_traced(config, name, guessed_widths(folder), where)
 
 
-def _check_traced(config: Config, name: str, where: str) -> None:
-    """Its sizes are not known yet, so its jobs check what depends on them."""
+def _check_traced(config: Config, name: str, widths: list[int], where: str) -> None:
+    """Few of its sizes are known yet, so its jobs check what depends on the others."""
     for key, variant in config.variants_of(name).items():
         paged = (*(variant.settings.paged_attention or ()), *(variant.settings.static_step or ()))
         refused = {
@@ -147,6 +155,16 @@ def _check_traced(config: Config, name: str, where: str) -> None:
                 f"{where}: variants.{key}.{what} needs a family that is built directly, and {name} "
                 "is traced. Leave it out, or list the variant's other models under its key models."
             )
+        for width in filter(is_odd, widths) if _needs_even_widths(variant) else ():
+            with at(where, f"variants.{key}.precision"):
+                raise odd_width(f"{name} has a width of {width}, which is")
+
+
+def _needs_even_widths(variant: Variant) -> bool:
+    """OpenVINO has no short last group."""
+    if not isinstance(recipe := variant.quantizer, Recipe):
+        return recipe is not None
+    return not (variant.runtime == "onnxruntime" and takes_any_width(recipe))
 
 
 def _check_model(config: Config, name: str, architecture: Architecture, where: str) -> None:
@@ -172,7 +190,9 @@ def _check_model(config: Config, name: str, architecture: Architecture, where: s
     recipes = {key: v.quantizer for key, v in config.variants_of(name).items() if v.quantizer}
     for key, recipe in recipes.items():
         with at(where, f"variants.{key}.precision"):
-            size = choose_group_size(architecture, recipe.bits, recipe.group_size)
+            if _needs_even_widths(config.variants[key]):
+                check_widths(architecture)
+        size = choose_group_size(architecture, recipe.bits, recipe.group_size)
         dividing = dividing_group_size(architecture, size)
         if recipe.method in ("nncf", "gptqmodel") and dividing != size:
             raise AssayError(
@@ -191,19 +211,6 @@ def _check_model(config: Config, name: str, architecture: Architecture, where: s
                 f"{where}: {key}.length: {section.length} tokens exceed the context of {name}. "
                 f"Use {architecture.context} or less."
             )
-        if section.text is None:
-            if no_onnx:
-                raise AssayError(
-                    f"{where}: {key}.text: the built-in text needs an ONNX build, but {no_onnx}. "
-                    "Name a text file."
-                )
-            try:
-                choose_group_size(architecture, SAMPLER.bits, None)
-            except AssayError:
-                raise AssayError(
-                    f"{where}: {key}.text: the built-in text needs an int8 build, and no group "
-                    f"size fits the layers of {name}. Name a text file."
-                ) from None
 
 
 def _at_hand(config: Config) -> dict[str, Path]:
@@ -212,9 +219,9 @@ def _at_hand(config: Config) -> dict[str, Path]:
     for name, model in config.models.items():
         downloaded = Path(layout.SOURCE.format(model=name))
         with suppress(AssayError):
-            if model.is_local:
-                folders[name] = model.folder
-            elif read_manifest(downloaded)["settings"] == model.files:
+            if folder := local_base(model):
+                folders[name] = folder
+            elif not model.is_local and read_manifest(downloaded)["settings"] == model.recorded:
                 read_outline(downloaded)
                 folders[name] = downloaded
     return folders
