@@ -319,5 +319,6 @@ def test_the_shared_wrappers(tmp_path, case):
     folder = shared(f"cases/{case}")
     expected = logits_of(AutoModelForImageTextToText.from_pretrained(folder))
     np.testing.assert_allclose(built_logits(folder, tmp_path, "openvino"), expected, atol=3e-4)
-    template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
+    holder = "chat_template.json" if case == "gemma3-wrapper" else "tokenizer_config.json"
+    template = json.loads((folder / holder).read_text())["chat_template"]
     assert AutoTokenizer.from_pretrained(tmp_path / "source").chat_template == template

@@ -73,6 +73,14 @@ def test_a_point_declares_its_cache_unless_it_is_past_the_context(declared):
     assert skipped < 3900 < one
 
 
+def test_a_point_that_just_fills_the_context_is_not_skipped(declared):
+    fits, past = (
+        declared("trial", variant="rtn", batch="1", sequence=str(sequence))[0]
+        for sequence in (4096 - 31, 4096 - 30)
+    )
+    assert past < 3900 < fits
+
+
 def test_memory_and_time_follow_the_device(declared):
     point = {"variant": "rtn", "batch": "16", "sequence": "2048"}
     few, many = (declared("trial", threads=threads, **point) for threads in (4, 16))

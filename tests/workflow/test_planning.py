@@ -16,6 +16,7 @@ from assay.workflow.job import failure_in
 from assay.workflow.preflight import check_hub, check_local
 from assay.workflow.specs import Specs
 
+from sources import write_adapter
 from tiny import ROOT, write_model
 
 
@@ -138,6 +139,15 @@ def test_calibration_reaches_the_specs_of_gptq_only(config):
 @pytest.mark.parametrize("file", ["model/model.safetensors", "model/tokenizer.json", "a.txt"])
 def test_a_changed_file_reaches_the_specs_downstream(config, file):
     settings = config(parity={"text": "a.txt"})
+    before = specs(settings).parity("m", "rtn", "cpu", "default")
+    os.utime(file, (1, 1))
+    assert specs(settings).parity("m", "rtn", "cpu", "default") != before
+
+
+@pytest.mark.parametrize("file", ["adapter/adapter_model.safetensors", "model/model.safetensors"])
+def test_a_changed_adapter_or_base_reaches_the_specs_downstream(config, file):
+    write_adapter(Path("model"), Path("adapter"))
+    settings = config(models={"m": "adapter"})
     before = specs(settings).parity("m", "rtn", "cpu", "default")
     os.utime(file, (1, 1))
     assert specs(settings).parity("m", "rtn", "cpu", "default") != before

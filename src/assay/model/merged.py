@@ -45,6 +45,12 @@ _FACTOR = re.compile(
 _HOLDERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.)")
 _ADAPTER_NAME = re.compile(r"\.default(?=\.|$)")
 _TOKEN_ROWS = "token_adapter."  # trainable tokens beside a LoRA
+_NOT_FOR_ONE_LAYER = (
+    "modules_to_save",
+    "trainable_token_indices",
+    "ensure_weight_tying",
+    "megatron_config",  # with which peft would import a module that the config names
+)
 _TYPE_KEYS = ("dtype", "torch_dtype")
 _WRONG_BASE = "Give the model a key base, with the model that the adapter was trained on."
 
@@ -130,7 +136,7 @@ class _Adapter:
                 rows = next(own for end, own in rows.items() if path.endswith(end))
             return TrainableTokensConfig(target_modules=[path], token_indices=rows)
         config = copy.deepcopy(self.config)
-        for key in ("modules_to_save", "trainable_token_indices", "ensure_weight_tying"):
+        for key in _NOT_FOR_ONE_LAYER:
             if hasattr(config, key):
                 setattr(config, key, None)
         if config.target_modules in (None, "all-linear"):  # these take a whole model to resolve

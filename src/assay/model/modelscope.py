@@ -151,6 +151,11 @@ class Snapshot:
 
 
 def _first_cause(error: BaseException) -> BaseException:
-    """The client wraps an error several times, partly in Chinese."""
-    earlier = error.__cause__ if error.__suppress_context__ else error.__context__
-    return _first_cause(earlier) if earlier else error
+    """The client wraps an error several times, partly in Chinese, and after retries in a circle."""
+    chain = [error]
+    while True:
+        last = chain[-1]
+        earlier = last.__cause__ if last.__suppress_context__ else last.__context__
+        if earlier is None or earlier in chain:
+            return last
+        chain.append(earlier)

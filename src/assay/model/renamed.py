@@ -15,7 +15,9 @@ from assay.model.wrappers import is_wrapper, text_name
 # What torch.compile, DDP, FSDP, activation checkpointing and peft add to a module's name.
 _ANYWHERE = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _IN_FRONT = re.compile(r"^(module\.|_forward_module\.|base_model\.model\.)+")
-_OTHER_SENSES = re.compile(r"vision|visual|image_newline|audio_|modal_projector|connector\.")
+_OTHER_SENSES = re.compile(
+    r"(?<![a-z])(vision|visual|(image|video)_(tower|newline)|audio_|modal_projector|connector\.)"
+)
 # Older files hold what transformers now computes.
 _COMPUTED = re.compile(
     r"\.(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|position_ids|(attn|attention)\.bias)$"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from assay.errors import AssayError
-from assay.model.families import HEAD, Keys
+from assay.model.families import FAMILIES, HEAD, Keys
 from assay.model.json_file import read_json
 from assay.model.packing import IN_CONFIG
 
@@ -74,7 +74,8 @@ def text_config(folder: Path) -> dict[str, Any]:
     sizes = dict(zip((*_SIZE_KEYS, *_DEPTH_KEYS), _SIZES.get(str(kind), ()), strict=False))
     own = sizes | dict(wrapper.defaults) | text | {"model_type": kind}
     own |= {key: config[key] for key in _CARRIED if config.get(key) is not None}
-    own[TIED] = bool(config.get(TIED, wrapper.is_tied) or text.get(TIED))
+    usual = FAMILIES[kind].defaults if str(kind) in FAMILIES else {}
+    own[TIED] = bool(config.get(TIED, wrapper.is_tied) or text.get(TIED, usual.get(TIED)))
     for key in ("architectures", "auto_map", *wrapper.ignored):
         own.pop(key, None)
     for key in ("rope_scaling", "rope_parameters") if wrapper.has_mrope else ():

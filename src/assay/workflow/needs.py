@@ -18,7 +18,7 @@ from assay.config.devices import kind_of
 from assay.errors import AssayError
 from assay.measure.footprint import BYTES, sampling_batch
 from assay.model.files import weight_files
-from assay.model.lineage import local_base
+from assay.model.lineage import ADAPTER_CONFIG, local_base
 from assay.model.outline import Outline
 from assay.model.traced import Traced, foreseen, guessed_weights, read_outline
 from assay.workflow.durations import minutes
@@ -103,8 +103,10 @@ class Needs:
         sizes = self._sizes(wildcards.model)
         if kind == "download" and (sizes is None or isinstance(sizes.outline, Traced)):
             # transformers loads it, and may copy its weights. An adapter makes them fp32.
-            stored = self._stored_bytes(wildcards.model)
-            return Need(2 * _TORCH + 2 * stored, _FILES + 3 * stored)
+            model = self._config.models[wildcards.model]
+            is_adapter = model.base or (model.folder / ADAPTER_CONFIG).exists()
+            stored = self._stored_bytes(wildcards.model) * (2 if is_adapter else 1)
+            return Need(2 * _TORCH + stored, _FILES + stored)
         return getattr(self, kind)(sizes, wildcards) if sizes else Need(_TORCH)
 
     def download(self, sizes: _Sizes, wildcards: Any) -> Need:

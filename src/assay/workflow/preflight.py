@@ -221,7 +221,7 @@ def _at_hand(config: Config) -> dict[str, Path]:
         with suppress(AssayError):
             if folder := local_base(model):
                 folders[name] = folder
-            elif not model.is_local and read_manifest(downloaded)["settings"] == model.recorded:
+            elif read_manifest(downloaded)["settings"] == model.recorded:
                 read_outline(downloaded)
                 folders[name] = downloaded
     return folders
