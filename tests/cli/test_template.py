@@ -60,11 +60,11 @@ def test_an_odd_width_is_refused_where_no_kernel_takes_it(name):
         check_local(Config(models={"m": "m"}, variants=variants), "c.yaml")
 
 
-@pytest.mark.parametrize(("context", "sequences"), [(16, (9,)), (32, (17,)), (128, (32, 97))])
+@pytest.mark.parametrize(("context", "sequences"), [(16, (8,)), (32, (16,)), (128, (32, 96))])
 def test_every_point_fits_a_short_context(context, sequences):
     grid = initialized(write_model(Path("m"), max_position_embeddings=context)).benchmark
     assert grid.sequence == sequences
-    assert max(grid.sequence) + grid.new_tokens - 1 == context
+    assert max(grid.sequence) + grid.new_tokens == context
 
 
 def test_an_adapter_takes_every_method(builds):

@@ -133,6 +133,7 @@ def test_a_chosen_cache_serves_a_run_that_is_offline(builds, tmp_path):
     assert (tmp_path / "source/model.safetensors").resolve().is_relative_to(tmp_path / "mine")
 
 
+CONFIG = "adapter_config.json"
 IN_TURN = """
 import pathlib, time
 from assay.config import Model
@@ -148,7 +149,7 @@ for name in sys.argv[1:]:
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_busy_hub_is_a_download_error_and_never_a_partial_source(builds, tmp_path, status):
-    files = files_of(builds.root / "model") | {"adapter_config.json": b"{}"}
+    files = files_of(builds.root / "model") | {CONFIG: b"{}"}
     plain = files_of(builds.root / "model")
     failing = {
         "/listing/tree/": status,
@@ -204,6 +205,7 @@ def test_adapters_and_what_is_no_model_on_the_hub(builds, tmp_path):
     mlx = json.loads(base["config.json"]) | {"quantization": {"bits": 4, "group_size": 64}}
     others = {
         "a/alone": adapter,
+        "a/orphan": adapter | {CONFIG: adapter[CONFIG].replace(b"a/base", b"a/unknown")},
         "a/beside": base | adapter | {"additional_chat_templates/tools.jinja": b"tools"},
         "a/gguf": {"config.json": b'{"model_type": "llama"}', "tiny.Q4_0.gguf": b"GGUF"},
         "a/trainer": {f"checkpoint-20/{name}": content for name, content in base.items()},
@@ -211,12 +213,13 @@ def test_adapters_and_what_is_no_model_on_the_hub(builds, tmp_path):
     }
     script = f"{IN_TURN}download(Model(source='trained'), pathlib.Path('local'))"
     with serving(base, tmp_path, others=others) as run:
-        output, fetched = run(IN_TURN, "gguf", "trainer", "mlx")
+        output, fetched = run(IN_TURN, "gguf", "trainer", "mlx", "orphan")
         assert not [name for name in fetched if name.endswith((".safetensors", ".gguf"))]
         run(script, "alone", "beside")
     assert "a/gguf has no safetensors, only GGUF files such as tiny.Q4_0.gguf" in output
     assert "a/trainer is a Trainer's output folder, with the checkpoints checkpoint-20" in output
     assert "is quantized with MLX" in output
+    assert "the adapter's base: a/unknown is neither a folder nor a model" in output
     for name, named in {"alone": "a/base", "beside": "a/beside", "local": "a/base"}.items():
         assert_logits(tmp_path / name, expected)
         assert read_manifest(tmp_path / name)["bases"] == [{"source": named, "revision": COMMIT}]

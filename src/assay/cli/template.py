@@ -68,7 +68,7 @@ def _fitted(text: str, folder: Path) -> str:
 
 def _shortened(text: str, context: int) -> str:
     new_tokens = min(_NEW_TOKENS, context // 2)
-    longest = context - new_tokens + 1
+    longest = context - new_tokens
 
     def sequences(found: re.Match[str]) -> str:
         return str(sorted({min(length, longest) for length in json.loads(found[0])}))

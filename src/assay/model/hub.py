@@ -73,6 +73,7 @@ class Source:
     """A model's parts, from the outermost adapter to the base. At first only their configs."""
 
     def __init__(self, model: Model) -> None:
+        self._model = model
         self._repositories: dict[Model, _Repository] = {}
         self.parts = list(lineage(model, self._listing))
         self.base = self.parts[-1]
@@ -87,7 +88,14 @@ class Source:
 
     def _listing(self, model: Model) -> Listing:
         if model not in self._repositories:
-            repository = (_modelscope if model.hub == "modelscope" else _hugging_face)(model)
+            try:
+                repository = (_modelscope if model.hub == "modelscope" else _hugging_face)(model)
+            except AssayError as error:
+                if model == self._model:
+                    raise
+                raise type(error)(
+                    f"the adapter's base: {error} The model's key base names another."
+                ) from None
             repository.get(["config.json", SETTINGS, ADAPTER_CONFIG, CODE])
             self._repositories[model] = repository
         return self._repositories[model].folder, self._repositories[model].names

@@ -112,6 +112,15 @@ class _Adapter:
     def modules(self) -> set[str]:
         return {*self.factors, *(name.rpartition(".")[0] for name in self.wholes | self.copies)}
 
+    def trained_rows(self, path: str) -> list[int] | None:
+        """The tokens whose rows of this table are trained, if any are."""
+        if not any("trainable_tokens" in own for own in self.factors[path]):
+            return None
+        rows = getattr(self.config, "token_indices", None) or self.config.trainable_token_indices
+        if isinstance(rows, dict):
+            return next((own for end, own in rows.items() if path.endswith(end)), None)
+        return rows
+
     def _is_copy(self, name: str) -> bool:
         saved = getattr(self.config, "modules_to_save", None) or ()
         return ".original_module." not in name and any(f"{end}." in name for end in saved)
@@ -131,10 +140,9 @@ class _Adapter:
     def _config_for(self, path: str, are_rows: bool) -> Any:
         """The adapter's own, less what concerns other modules."""
         if are_rows:
-            rows = self.config.trainable_token_indices
-            if isinstance(rows, dict):
-                rows = next(own for end, own in rows.items() if path.endswith(end))
-            return TrainableTokensConfig(target_modules=[path], token_indices=rows)
+            return TrainableTokensConfig(
+                target_modules=[path], token_indices=self.trained_rows(path)
+            )
         config = copy.deepcopy(self.config)
         for key in _NOT_FOR_ONE_LAYER:
             if hasattr(config, key):
@@ -181,7 +189,7 @@ class _Merged(Tensors):
                 f"{adapter.source} adapts {strays[0]}, which its base does not have ({len(strays)} "
                 f"of its {len(found)} modules match nothing). {_WRONG_BASE}"
             )
-        self._paths = {str(found[path]): path for path in adapter.factors}
+        self._paths = {str(found[path]): [path] for path in adapter.factors}
         copied = set()
         for kind in (adapter.wholes, adapter.copies):
             for name, key in kind.items():
@@ -191,10 +199,7 @@ class _Merged(Tensors):
                 is_shared = is_tied and name in pair and kind is adapter.wholes
                 self._places |= dict.fromkeys(pair if is_shared else [name], (adapter.tensors, key))
                 copied |= {found[path]} if kind is adapter.copies else set()
-        self.is_tied = is_tied and self._stays_tied(bool(copied & set(tables)))
-        if self.is_tied:
-            self._places.pop(head, None)
-            self._paths.pop(self._head, None)
+        self.is_tied = is_tied and self._settle_tie(copied)
         self.shapes = {name: of.shapes[key] for name, (of, key) in self._places.items()}
         self.dtypes = {
             name: "F32" if name.rpartition(".")[0] in self._paths else of.dtypes[key]
@@ -223,12 +228,25 @@ class _Merged(Tensors):
                 f"{f'in {list(own)}' if own else 'does not have it'}. {_WRONG_BASE}"
             )
 
-    def _stays_tied(self, has_copy: bool) -> bool:
-        if getattr(self._adapter.config, "ensure_weight_tying", False):
-            return True
-        paths = [self._paths[t] for t in (self._embedding, self._head) if t in self._paths]
-        changes = [own for path in paths for own in self._adapter.factors[path]]
-        return not has_copy and all("trainable_tokens" in own for own in changes)
+    def _settle_tie(self, copied: set[str | None]) -> bool:
+        """Give the head what peft shares with it. Returns whether the two tables are still one."""
+        adapter, tables = self._adapter, (self._embedding, self._head)
+        inputs, outputs = (self._paths.get(table, []) for table in tables)
+        rows = [adapter.trained_rows(path) for path in (*inputs, *outputs)]
+        shares_rows = bool(inputs and rows[0]) and rows[-1] in (None, rows[0])
+        if getattr(adapter.config, "ensure_weight_tying", False) and (
+            inputs or self._embedding in copied
+        ):
+            is_tied = True
+        else:
+            is_alike = not rows or (shares_rows and None not in rows)
+            is_tied = is_alike and not copied.intersection(tables)
+        if is_tied:
+            self._places.pop(f"{self._head}.weight", None)
+            self._paths.pop(self._head, None)
+        elif shares_rows:
+            self._paths[self._head] = inputs + outputs
+        return is_tied
 
     def _merged_module(self, module: str) -> dict[str, NDArray[Any]]:
         self._merge.cache_clear()  # before the next one takes its memory
@@ -240,7 +258,8 @@ class _Merged(Tensors):
         layer = self._layer(module, own)
         for leaf, tensor in own.items():
             setattr(layer, leaf, nn.Parameter(tensor, requires_grad=False))
-        self._adapter.merge(self._paths[module], layer)
+        for path in self._paths[module]:
+            self._adapter.merge(path, layer)
         merged = {leaf: as_array(getattr(layer, leaf)) for leaf in own}
         if not all(np.isfinite(tensor).all() for tensor in merged.values()):
             raise AssayError(

@@ -43,19 +43,20 @@ _TEXT_AS_PARTS = (
 def pin_companions(parts: Sequence[Part], folder: Path) -> None:
     """An adapter's files stand in for its base's, but for the config."""
     origins = list(dict.fromkeys(part.folder for part in parts))
-    for path in matching(origins[-1], ("config.json", SETTINGS)):
-        shutil.copyfile(path, folder / path.name)
-    # Files of two tokenizers would not fit together.
+    files = matching(origins[-1], ("config.json", SETTINGS))
+    # The vocabularies and added tokens of two tokenizers would not fit together.
     last = next((n for n, o in enumerate(origins) if matching(o, VOCABULARIES)), len(origins))
     for n, origin in reversed(list(enumerate(origins))):
-        for path in matching(origin, ("generation_config.json", *TOKENIZER * (n <= last))):
-            shutil.copyfile(path, folder / path.name)
+        tokenizer = TOKENIZER if n <= last else [_TOKENIZER_CONFIG]
+        files += matching(origin, ("generation_config.json", *tokenizer))
+    for name, path in {path.name: path for path in files}.items():
+        stated = read_json(path) if name in _CONFIGS else {}
+        if (cleaned := without_paths(stated)) == stated:
+            shutil.copyfile(path, folder / name)
+        else:
+            write_json(folder / name, cleaned)
     _pin_templates(origins, folder)
     _pin_papers(parts, origins, folder)
-    for path in matching(folder, _CONFIGS):
-        stated = read_json(path)
-        if (cleaned := without_paths(stated)) != stated:
-            write_json(path, cleaned)
 
 
 def without_paths(value: Any) -> Any:
@@ -142,8 +143,8 @@ def _pin_papers(parts: Sequence[Part], origins: Sequence[Path], folder: Path) ->
     if not texts:
         return
     text = next((t for t in texts if _STATES_LICENCE.match(t.lstrip("\ufeff"))), texts[0])
-    for path in sorted(_known_paths(parts), key=len, reverse=True):
-        text = re.sub(rf"(?<![\w./-]){re.escape(path)}(?![\w-])", _as_name, text)
+    for known in sorted(_known_paths(parts), key=len, reverse=True):
+        text = re.sub(rf"(?<![\w./-]){re.escape(known)}(?![\w-])", _as_name, text)
     text = _BASE_IN_CARD.sub(lambda found: found[1] + _last(found[2]), text)
     (folder / CARD).write_bytes(text.encode("utf-8", "surrogateescape"))
 

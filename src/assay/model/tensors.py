@@ -75,7 +75,7 @@ class _SafeFile:
         return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()}
 
     def read(self, name: str, rows: slice) -> NDArray[Any]:
-        if (dtype := self._file.get_slice(name).get_dtype()).startswith(("F8", "F6", "F4")):
+        if (dtype := self._file.get_slice(name).get_dtype()).startswith(("F8_", "F6_", "F4")):
             raise AssayError(
                 f"the tensor {name} is stored as {dtype}. Use the model's float original."
             )

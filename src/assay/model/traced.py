@@ -12,7 +12,7 @@ from assay.model.files import OUTLINE
 from assay.model.json_file import read_json
 from assay.model.originals import ORIGINALS
 from assay.model.outline import PARTS, Caches, Linear, Outline, States
-from assay.model.packing import read_packing
+from assay.model.packing import quantized_with, read_packing
 from assay.model.wrappers import text_config
 
 OWN_CODE = "runs_own_code"  # in a manifest, which unlike any file of the model's is the user's word
@@ -95,18 +95,20 @@ def read_outline(folder: Path) -> Outline:
 
 def check_config(folder: Path) -> None:
     """Refuse a model for what its config alone shows."""
-    packing = read_packing(folder)
-    if foreseen(folder):
+    if not _is_traced(text_config(folder)):
+        read_packing(folder)
+        read_architecture(folder)
         return
     path, config = folder / "config.json", text_config(folder)
     names = config.get("architectures") or []
     generates = isinstance(names, list) and all(str(name).endswith(_GENERATORS) for name in names)
     if config.get("is_encoder_decoder") or not (generates or names_own_model(config)):
         raise not_causal(f"{path}: {names or config['model_type']}")
-    if packing:
+    if method := quantized_with(folder):
         raise AssayError(
-            f"{path}: a quantized checkpoint is read only for the families that are built "
-            f"directly, and {config['model_type']!r} is none. Use the model's float original."
+            f"{folder} is quantized with {method}. Only GPTQ and AWQ are read, for the families "
+            f"that are built directly, and {config['model_type']!r} is none. "
+            "Use the model's float original."
         )
 
 
