@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from assay.artifact import read_manifest
 from assay.config import Config, Model
 from assay.errors import AssayError
+from assay.model import files
 from assay.model.checkpoint import Checkpoint
-from assay.model.files import local_files
 from assay.stages.tokens import LOGITS, read_tokens
 from assay.workflow.preflight import check_local
 
@@ -71,7 +71,10 @@ KINDS = {
         "tied",
         {"target_modules": ["lm_head"], "trainable_token_indices": [3]},
     ),
-    "same-tokens-of-both": ("tied", {"trainable_token_indices": dict.fromkeys(TABLES, (3, 10))}),
+    "same-tokens-of-both": (
+        "tied",
+        {"trainable_token_indices": {name: [3, 10] for name in TABLES}},
+    ),
     "tokens-of-tied-head": ("tied", {"trainable_token_indices": {"lm_head": [3]}}),
     "tokens-of-both-tied": (
         "tied",
@@ -255,9 +258,9 @@ def test_the_adapter_and_a_local_base_decide_a_rerun(base, adapter):
     write_adapter(base, adapter)
     own = {adapter / CONFIG, adapter / WEIGHTS}
     its_base = {base / "config.json", base / "model.safetensors", base / "tokenizer.json"}
-    assert own | its_base <= set(local_files(Model(source=str(adapter))))
-    assert its_base <= set(local_files(Model(source="a/b", base=str(base))))
-    assert local_files(Model(source=str(adapter), base="a/b")) == sorted(own)
+    assert own | its_base <= set(files.local_files(Model(source=str(adapter))))
+    assert its_base <= set(files.local_files(Model(source="a/b", base=str(base))))
+    assert files.local_files(Model(source=str(adapter), base="a/b")) == sorted(own)
 
 
 def test_one_merged_module_is_held_at_a_time(base, adapter, tmp_path, monkeypatch):

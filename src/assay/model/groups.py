@@ -11,9 +11,7 @@ _PREFERRED = {4: 32, 8: 128}
 
 
 def choose_group_size(outline: Outline, bits: int, requested: int | None) -> int:
-    """A `requested` size may leave a short last group in each row. A chosen one does only for an
-    odd width.
-    """
+    """A `requested` size may leave a short last group in each row, as an odd width always does."""
     return requested or max(dividing_group_size(outline, _PREFERRED[bits]), min(GROUP_SIZES))
 
 

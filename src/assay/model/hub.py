@@ -43,8 +43,9 @@ _TRANSFERS = 8  # at a time
 
 @dataclass(frozen=True)
 class _Repository:
-    """A model's files at one commit. Which there are is known before any is asked for, so a
-    request that fails is never taken for a file that does not exist.
+    """A model's files at one commit.
+
+    They are listed before any is asked for, so a failed request never passes for an absent file.
     """
 
     model: Model
@@ -102,9 +103,7 @@ class Source:
 
 
 def fetch_config(model: Model) -> Path:
-    """A folder with the `config.json` of the model or of its base, and any quantization settings
-    and trusted code.
-    """
+    """The folder with the config of the model, or of an adapter's base. No weight is fetched."""
     return Source(model).base.folder
 
 
