@@ -16,6 +16,7 @@ from assay.workflow.job import failure_in
 from assay.workflow.preflight import check_hub, check_local
 from assay.workflow.specs import Specs
 
+from sources import write_adapter
 from tiny import ROOT, write_model
 
 
@@ -105,10 +106,7 @@ def test_a_head_size_that_onnx_runtime_lacks(config):
     odd, openvino = {"m": "odd"}, {"v": {"runtime": "openvino", "precision": "fp32"}}
     with pytest.raises(AssayError, match=r"variants\.rtn\.runtime: m has a head size of 24"):
         check_local(config(models=odd), "c.yaml")
-    with pytest.raises(AssayError, match=r"parity\.text: .* Name a text file"):
-        check_local(config(models=odd, variants=openvino), "c.yaml")
-    own_text = {"text": "a.txt", "length": 64}
-    check_local(config(models=odd, variants=openvino, parity=own_text), "c.yaml")
+    check_local(config(models=odd, variants=openvino), "c.yaml")
 
 
 def test_a_rotary_size_that_onnx_runtime_lacks(config):
@@ -141,6 +139,15 @@ def test_calibration_reaches_the_specs_of_gptq_only(config):
 @pytest.mark.parametrize("file", ["model/model.safetensors", "model/tokenizer.json", "a.txt"])
 def test_a_changed_file_reaches_the_specs_downstream(config, file):
     settings = config(parity={"text": "a.txt"})
+    before = specs(settings).parity("m", "rtn", "cpu", "default")
+    os.utime(file, (1, 1))
+    assert specs(settings).parity("m", "rtn", "cpu", "default") != before
+
+
+@pytest.mark.parametrize("file", ["adapter/adapter_model.safetensors", "model/model.safetensors"])
+def test_a_changed_adapter_or_base_reaches_the_specs_downstream(config, file):
+    write_adapter(Path("model"), Path("adapter"))
+    settings = config(models={"m": "adapter"})
     before = specs(settings).parity("m", "rtn", "cpu", "default")
     os.utime(file, (1, 1))
     assert specs(settings).parity("m", "rtn", "cpu", "default") != before
