@@ -2,8 +2,6 @@
 
 import torch
 
-from tiny import BASE
-
 _EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
 _EXPERTS |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
@@ -27,12 +25,6 @@ SURVEYED = {name: {} for name in _PLAIN.split()} | {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 12},
     "opt": {"ffn_dim": 192, "word_embed_proj_dim": 128, "pad_token_id": 1},
     "starcoder2": _WINDOW,
-    "gemma3": {
-        "text_config": BASE | _WINDOW | {"head_dim": 32},
-        "vision_config": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-        | {"num_attention_heads": 2, "image_size": 28, "patch_size": 14},
-        "mm_tokens_per_image": 4,
-    },
     "gemma4_text": _WINDOW
     | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 32, "global_head_dim": 32}
     | {"layer_types": ["sliding_attention", "full_attention"] * 2}

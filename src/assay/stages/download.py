@@ -10,14 +10,14 @@ from pathlib import Path
 from assay import artifact
 from assay.config import Model
 from assay.model.checkpoint import Checkpoint, CheckpointWriter, has_own_head
+from assay.model.companions import pin_companions, without_paths
 from assay.model.families import EMBEDDING
 from assay.model.files import SINGLE, copy_code, find_entry, is_pickled, weight_files
 from assay.model.hub import Source
 from assay.model.json_file import read_json, write_json
 from assay.model.originals import ORIGINALS, translated
 from assay.model.outline import Outline
-from assay.model.pinned import pin_companions, without_paths
-from assay.model.renamed import Renamed, notable, text_tensors
+from assay.model.tensor_names import Renamed, notable, text_tensors
 from assay.model.tensors import Tensors
 from assay.model.traced import OWN_CODE, check_config, foreseen
 from assay.model.wrappers import TIED, is_wrapper, text_config
@@ -54,7 +54,7 @@ def download(model: Model, output: Path) -> None:
             convert_tokenizer(found, folder)
         unused = [] if traced else _check_tensors(model, Checkpoint(folder, tensors))
         if adapters:
-            from assay.model.merged import merge_adapters
+            from assay.model.adapters import merge_adapters
 
             _write_weights(merge_adapters(tensors, adapters[::-1], folder, own_code), folder)
         elif isinstance(tensors, Renamed):

@@ -34,7 +34,7 @@ def read_texts(
         from assay.texts.hub import DataSet
 
         dataset = DataSet(address)
-        documents = dataset.documents(column)
+        documents = dataset.documents(column, most)
         settings |= {"text": text, "text_revision": dataset.commit}
     else:
         documents = read_documents(user_path(text), column, most)

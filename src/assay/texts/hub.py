@@ -35,11 +35,11 @@ class DataSet:
                 f"{listed or 'none'}. End it with the path of one, where * matches anything."
             )
 
-    def documents(self, column: str | None) -> Iterator[Document]:
+    def documents(self, column: str | None, most: int) -> Iterator[Document]:
         """A file is fetched only once those before it are used up."""
         dataset = self._address.dataset
         for name in self.files:
             note(f"fetching {name}")
             with explained(dataset, self.commit, "data set"):
                 path = hf_hub_download(dataset, name, repo_type="dataset", revision=self.commit)
-            yield from read_documents(Path(path), column)
+            yield from read_documents(Path(path), column, most)

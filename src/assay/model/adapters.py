@@ -32,7 +32,7 @@ from assay.model.lineage import Part
 from assay.model.originals import CONVERTED_FROM, ORIGINALS
 from assay.model.pickled import TYPES, as_array
 from assay.model.probe import load_model, path_of
-from assay.model.renamed import Renamed, serves_other_senses, without_prefixes
+from assay.model.tensor_names import Renamed, serves_other_senses, without_prefixes
 from assay.model.tensors import Tensors
 from assay.model.traced import is_traced
 from assay.model.wrappers import TIED, text_name

@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from assay.artifact import CARD
-from assay.config.text import read_text
+from assay.config.text import LONGEST_ROW, read_text
 from assay.errors import AssayError
 from assay.model.files import (
     LICENCES,
@@ -113,7 +113,7 @@ def _templates(folder: Path) -> dict[str, str]:
                 found = {"default": stated} if isinstance(stated, str) else dict(stated)
             except (KeyError, TypeError, ValueError):
                 raise AssayError(f"{path}: chat_template is no template. Repair it.") from None
-    return found | {name: read_text(path) for name, path in files.items()}
+    return found | {name: read_text(path, LONGEST_ROW) for name, path in files.items()}
 
 
 def _taking_text(template: str) -> str:
