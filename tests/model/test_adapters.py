@@ -264,17 +264,17 @@ def test_the_adapter_and_a_local_base_decide_a_rerun(base, adapter):
 
 
 def test_one_merged_module_is_held_at_a_time(base, adapter, tmp_path, monkeypatch):
-    from assay.model import merged
+    from assay.model import adapters
 
     write_adapter(base, adapter, target_modules="all-linear")
-    arrays, held, as_array = [], [], merged.as_array
+    arrays, held, as_array = [], [], adapters.as_array
 
     def watched(tensor):
         held.append(sum(array() is not None for array in arrays))
         arrays.append(weakref.ref(array := as_array(tensor)))
         return array
 
-    monkeypatch.setattr(merged, "as_array", watched)
+    monkeypatch.setattr(adapters, "as_array", watched)
     monkeypatch.setattr("assay.stages.download._SHARD_BYTES", 1)
     pin(adapter, tmp_path)
     assert len(held) == 14

@@ -62,7 +62,7 @@ class Variant(Section):
     static: OptionalStatic = None
     """Fixed shapes and standard operators, for NPUs and other compilers."""
     portable: bool | None = None
-    """onnxruntime: dynamic shapes and standard operators, for batches padded on the left."""
+    """onnxruntime: dynamic shapes and standard operators only."""
     tensor_parallel: Annotated[Count, Field(le=64)] | None = None
     """onnxruntime: split each layer over this many GPUs."""
     settings: Sweep = Sweep()
