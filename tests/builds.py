@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,10 +28,11 @@ from assay.stages.pytorch_variant import write_pytorch_variant
 from assay.stages.quantize import distill_weights, quantize
 from assay.stages.reference import write_reference
 from assay.stages.texts import sample_texts
+from assay.stages.tokenizer import prepare_tokenizer
 from assay.stages.tokens import LOGITS, read_tokens
 from assay.stages.transformed_variant import write_transformed_variant
 from assay.stages.user_texts import read_texts
-from assay.workflow.specs import SAMPLER
+from assay.workflow.specs import SAMPLER, is_openvino_ir
 
 BUILT = ["onnxruntime", "openvino"]
 
@@ -97,6 +99,11 @@ class Builds:
     def optimized(self):
         return self._once("optimized", optimize_graph, self.exported())
 
+    def tokenizer(self, runtime):
+        if runtime == "openvino":
+            return self._once("openvino-tokenizer", convert_tokenizer, self.source)
+        return self._once("tokenizer", prepare_tokenizer, self.source)
+
     def texts(self, purpose, samples=None):
         samples = samples or (32 if purpose == "calibration" else 4)
         build = self.optimized(), self.weights(SAMPLER)
@@ -128,23 +135,22 @@ class Builds:
         name += f"-{variant.ranks}ranks" * (variant.ranks > 1)
         name += "-portable" * bool(variant.portable)
         name += "".join(f"-{size}" for _, size in variant.static or ())
+        tokenizer = self.tokenizer("openvino" if is_openvino_ir(variant) else "onnxruntime")
         if runtime == "pytorch":
-            return self._once(name, write_pytorch_variant, variant, self.source)
+            return self._once(name, write_pytorch_variant, variant, self.source, tokenizer)
+        graph = None
         if variant.writes_onnx:
-            stage, extra = (
-                write_onnx_variant,
-                self.exported() if variant.is_standard else self.optimized(),
-            )
-        else:
-            stage = write_openvino_variant
-            extra = self._once("tokenizer", convert_tokenizer, self.source)
+            graph = self.exported() if variant.is_standard else self.optimized()
         if variant.transform:
             name += "".join(f"-{value}" for value in variant.transform.settings.values())
             calibration = self.texts("calibration") if variant.is_calibrated else None
-            arguments = variant, self.source, extra, calibration
+            arguments = variant, self.source, tokenizer, graph, calibration
             return self._once(name, write_transformed_variant, *arguments)
-        parts = [extra] if variant.writes_onnx else [extra, self.exported()]
-        return self._once(name, stage, variant, self.source, weights, *parts)
+        if graph:
+            stage = partial(write_onnx_variant, tokenizer=tokenizer)
+            return self._once(name, stage, variant, self.source, weights, graph)
+        parts = tokenizer, self.exported()
+        return self._once(name, write_openvino_variant, variant, self.source, weights, *parts)
 
     def parity(self, folder, samples=4):
         arguments = folder, self.reference(samples), "cpu", 1, Settings()

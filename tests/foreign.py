@@ -63,7 +63,7 @@ def genai_builder(builds, folder, precision, *options):
 
 def adopt(builds, path, output, runtime="onnxruntime", precision="fp32"):
     variant = Variant(runtime=runtime, precision=precision, path=str(path))
-    write_foreign_variant(variant, builds.source, path, output)
+    write_foreign_variant(variant, builds.source, path, builds.tokenizer(runtime), output)
     return output
 
 

@@ -12,11 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from assay import __version__
+from assay.config.local_paths import name_of, with_names
 from assay.errors import AssayError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CARD = "README.md"  # a variant's is finished once it is measured, so its manifest leaves it out
+GENAI_CONFIG = "genai_config.json"
+TOKENIZER_MODULE = "tokenizer_module.json"  # ONNX Runtime GenAI's own settings for the tokenizer
+# These are for people and for other loaders. They decide no result, so they may be edited.
+_EDITABLE = (CARD, "README.source.md", GENAI_CONFIG, TOKENIZER_MODULE)
 
 _CHECKSUM = "checksum"  # a manifest's own
 ERROR = "error"  # in the record of a job that failed, and yet had to leave one
@@ -48,8 +53,13 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_record(path: Path, record: Record) -> None:
-    whole = {"format_version": FORMAT_VERSION} | record
+    whole = {"format_version": FORMAT_VERSION} | _shareable(record)
     write_text(path, json.dumps(whole, indent=1, allow_nan=False) + "\n")
+
+
+def _shareable(record: Record) -> Record:
+    """A setting, such as a runtime's option, may be a local path."""
+    return record | {key: with_names(record[key]) for key in record if key.endswith("settings")}
 
 
 def read_record(path: Path) -> Record:
@@ -73,7 +83,7 @@ def read_manifest(folder: Path) -> Record:
 
 
 def write_manifest(folder: Path, manifest: Record) -> None:
-    write_record(folder / MANIFEST, manifest | {_CHECKSUM: _checksum(manifest)})
+    write_record(folder / MANIFEST, manifest | {_CHECKSUM: _checksum(_shareable(manifest))})
 
 
 def _checksum(manifest: Record) -> str:
@@ -87,7 +97,8 @@ def _checksum(manifest: Record) -> str:
 def origin(folder: Path) -> Record:
     """The source model's name and revision, which every manifest carries on."""
     manifest = read_manifest(folder)
-    return {"source": manifest["source"], "revision": manifest["revision"]}
+    source, revision = manifest["source"], manifest["revision"]
+    return {"source": name_of(source) if revision is None else source, "revision": revision}
 
 
 def copy_files(artifact: Path, folder: Path) -> None:
@@ -145,7 +156,14 @@ def verify(folder: Path, hashed_up_to: float = math.inf) -> None:
     if manifest.get(_CHECKSUM) != _checksum(manifest):
         raise _changed(folder / MANIFEST)
     for name, expected in manifest["files"].items():
+        if name in _EDITABLE:
+            continue
         path = folder / name
+        if path.is_symlink() and not path.exists():
+            raise AssayError(
+                f"{path} is a link to a file that is gone. Copy the folder with cp -RL from where "
+                f"its links work, or delete {folder} and run the workflow again."
+            )
         is_whole = path.is_file() and path.stat().st_size == expected["bytes"]
         if not is_whole or (
             expected["bytes"] <= hashed_up_to and _sha256(path) != expected["sha256"]

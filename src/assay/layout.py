@@ -9,6 +9,7 @@ PROMPTS = "results/{model}/prompts"
 WEIGHTS = "results/{model}/weights/{recipe}"
 GPTQMODEL = "results/{model}/gptqmodel/{recipe}"  # temporary
 CHECKPOINT = "results/{model}/checkpoints/{recipe}"
+TOKENIZER = "results/{model}/tokenizer"
 OPENVINO_TOKENIZER = "results/{model}/openvino-tokenizer"
 OPTIMUM = "results/{model}/optimum/{variant}"  # temporary
 VARIANT = "results/{model}/variants/{variant}"

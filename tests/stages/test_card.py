@@ -1,4 +1,4 @@
-"""Each card's snippet runs in its folder, and writes what our own loop does."""
+"""What a card says, and that its snippet and its command write what transformers does."""
 
 import json
 import re

@@ -141,7 +141,8 @@ def test_an_artifact_can_be_asked_for_alone(first, tmp_path):
     project = Project(tmp_path, first[0].config)
     outcome = project.run("results/tiny/variants/onnx")
     assert outcome.code == 0
-    assert outcome.started == {"download": 1, "export": 1, "optimize": 1, "variant_fp16": 1}
+    rules = ("download", "export", "optimize", "tokenizer", "variant_fp16")
+    assert outcome.started == dict.fromkeys(rules, 1)
 
 
 def test_another_config_file_replaces_the_default(project):

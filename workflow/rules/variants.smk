@@ -1,5 +1,25 @@
+rule tokenizer:
+    """Settle the special tokens, and check the tokenizer in ONNX Runtime GenAI."""
+    input:
+        source=manifest(layout.SOURCE),
+    output:
+        directory(layout.TOKENIZER),
+        manifest(layout.TOKENIZER),
+    params:
+        spec=lambda w: specs.tokenizer(w.model),
+    resources:
+        machine=share(1),
+        **placement("small"),
+    conda:
+        placement.environment("small")
+    log:
+        "results/logs/{model}/tokenizer.log",
+    script:
+        "../scripts/prepare_tokenizer.py"
+
+
 rule openvino_tokenizer:
-    """Convert the tokenizer that OpenVINO GenAI needs beside a variant."""
+    """Convert the tokenizer that OpenVINO GenAI needs beside a variant, and check it there."""
     input:
         source=manifest(layout.SOURCE),
     output:

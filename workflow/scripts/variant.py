@@ -5,28 +5,28 @@ with running(snakemake) as job:
     from assay.config.text import user_path
 
     variant, source = Variant(**job.settings), job.folder("source")
-    weights = job.optional_folder("weights")
+    weights, tokenizer = job.optional_folder("weights"), job.folder("tokenizer")
     if variant.route != "assay":
         from assay.stages.foreign_variant import write_foreign_variant
 
         made = job.path("made") if variant.path is None else user_path(variant.path)
-        write_foreign_variant(variant, source, made, job.output)
+        write_foreign_variant(variant, source, made, tokenizer, job.output)
     elif variant.transform:
         from assay.stages.transformed_variant import write_transformed_variant
 
-        part = job.optional_folder("graph") or job.folder("tokenizer")
-        calibration = job.optional_folder("calibration")
-        write_transformed_variant(variant, source, part, calibration, job.output)
+        graph, calibration = job.optional_folder("graph"), job.optional_folder("calibration")
+        write_transformed_variant(variant, source, tokenizer, graph, calibration, job.output)
     elif variant.writes_onnx:
         from assay.stages.onnx_variant import write_onnx_variant
 
-        write_onnx_variant(variant, source, weights, job.folder("graph"), job.output)
+        write_onnx_variant(variant, source, weights, job.folder("graph"), job.output, tokenizer)
     elif variant.runtime == "openvino":
         from assay.stages.openvino_variant import write_openvino_variant
 
-        parts = job.folder("tokenizer"), job.folder("exported")
-        write_openvino_variant(variant, source, weights, *parts, job.output)
+        write_openvino_variant(
+            variant, source, weights, tokenizer, job.folder("exported"), job.output
+        )
     else:
         from assay.stages.pytorch_variant import write_pytorch_variant
 
-        write_pytorch_variant(variant, source, job.output)
+        write_pytorch_variant(variant, source, tokenizer, job.output)

@@ -14,7 +14,7 @@ from assay.report.answer import answer
 from assay.report.chart_data import chart_data
 from assay.report.contests import contests
 from assay.report.page_table import columns
-from assay.report.problems import problems, tally, unanswered
+from assay.report.problems import problems, tally, unanswered, withheld_tokenizers
 from assay.report.replies import replies
 from assay.report.rows import Failures, report_rows
 
@@ -42,6 +42,7 @@ def write_page(config: Config, output: Path, failures: Failures | None = None) -
         hardware=hardware,
         replies=replies(config, failures),
         problems=unanswered(config, failures, rows) + problems(rows),
+        withheld=withheld_tokenizers(rows),
         tally=tally(rows),
         style=_asset("page.css"),
         scripts=scripts,

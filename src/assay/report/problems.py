@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from assay.config import Config
 from assay.report.contests import GridPoint, name_of
 from assay.report.grid import answering
-from assay.report.rows import Failures, Row, load
+from assay.report.rows import WITHHELD, Failures, Row, load
 from assay.report.wording import at, count, series
 
 _GRAVEST_FIRST = {"error": "failed", "over_limit": "over a limit", "skipped": "skipped"}
@@ -46,6 +46,16 @@ def unanswered(config: Config, failures: Failures, rows: list[Row]) -> list[Prob
         if isinstance(why := load(subject.answers, failures), str)
         if not any(why in reason for reason in reasons)
     ]
+
+
+def withheld_tokenizers(rows: list[Row]) -> dict[tuple[str, str], list[str]]:
+    """The variants, by their model and the reason. Their rows are sound all the same."""
+    variants: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        status, _, reason = (row.get("tokenizer") or "").partition(": ")
+        if status == WITHHELD:
+            variants[row["model"], reason][row["variant"]] = None
+    return {key: list(names) for key, names in variants.items()}
 
 
 def tally(rows: list[Row]) -> str:

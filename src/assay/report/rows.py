@@ -6,6 +6,7 @@ from typing import Any
 
 from assay.artifact import ERROR, Record, read_record
 from assay.config import Config
+from assay.config.local_paths import name_of, with_names, without_folders
 from assay.errors import AssayError
 from assay.report.grid import Subject, points, subjects
 from assay.report.limits import breaches
@@ -13,17 +14,18 @@ from assay.report.limits import breaches
 Row = dict[str, Any]
 # Why each of these files was not made. One that lies on disk is from an earlier config.
 Failures = Mapping[Path, str]
+WITHHELD = "withheld"
 
 
 def load(path: Path, failures: Failures) -> Record | str:
-    """A record, or why there is none."""
+    """A record, or why there is none. The logs keep the folders that a reason leaves out."""
     if path in failures:
-        return failures[path]
+        return without_folders(failures[path])
     try:
         record = read_record(path)
     except AssayError as error:
-        return str(error)
-    return record.get(ERROR, record)
+        return without_folders(str(error))
+    return without_folders(record[ERROR]) if ERROR in record else record
 
 
 def summary_rows(config: Config, failures: Failures) -> list[Row]:
@@ -47,13 +49,13 @@ def report_rows(config: Config, failures: Failures) -> list[Row]:
 
 
 def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
-    variant = config.variants[subject.variant]
+    variant, model = config.variants[subject.variant], config.models[subject.model]
     row: Row = subject.names | {
         "runtime": variant.runtime,
         "precision": variant.precision,
         "exporter": None if variant.route == "assay" else variant.route,
         "method": variant.quantizer.method if variant.quantizer else None,
-        "source": config.models[subject.model].source,
+        "source": name_of(model.source) if model.is_local else model.source,
         "parity_model": config.reference_of(subject.model),
         "runtime_settings": _pairs(_asked(subject)),
         "threads": subject.settings.threads,
@@ -67,6 +69,7 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
         "group_size": manifest["settings"].get("group_size"),
         "size_mb": manifest["size_bytes"] / 1e6,
         "bits_per_weight": manifest["size_bytes"] * 8 / manifest["parameters"],
+        "tokenizer": _tokenizer(manifest.get("tokenizer")),
     }
     if isinstance(parity := load(subject.parity, failures), str):
         return row | {"status": "error", "reason": parity}
@@ -74,18 +77,28 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
     return {
         **row,
         **_measured(parity, subject),
-        "parity_text": parity["text"]["text"],
+        "parity_text": with_names(parity["text"]["text"]),
         "parity_tokens": parity["text"]["samples"] * parity["text"]["length"],
         "status": "over_limit" if over else "ok",
         "reason": "; ".join(over),
     }
 
 
+def _tokenizer(check: Record | None) -> str | None:
+    """Only a folder that a GenAI library loads has a check."""
+    if check is None or check["status"] != WITHHELD:
+        return check["status"] if check else None
+    return (
+        f"{WITHHELD}: the tokenizer of {check['loader']} {check['fault']}. "
+        "Use transformers' tokenizer with it, as the variant's card says."
+    )
+
+
 def _timed(row: Row, subject: Subject, failures: Failures) -> Row:
     if isinstance(record := load(subject.benchmark(row["batch"], row["sequence"]), failures), str):
         return _with_status(row, "error", record)
     if "skipped" in record:
-        return _with_status(row, "skipped", record["skipped"])
+        return _with_status(row, "skipped", without_folders(record["skipped"]))
     return row | _measured(record, subject) | {"runs": len(record["samples"])}
 
 
@@ -121,7 +134,7 @@ def _measured(record: Record, subject: Subject) -> Row:
 
 
 def _pairs(values: Mapping[str, str]) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items())
+    return " ".join(f"{name}={with_names(value)}" for name, value in values.items())
 
 
 def _add_speedups(rows: list[Row]) -> None:

@@ -61,6 +61,7 @@ _CONDITIONS = (
     "versions",
     "source",
     "revision",
+    "tokenizer",
 )
 
 SUMMARY_COLUMNS = (*_SUBJECT, *_STATUS, *_SIZE_AND_QUALITY, *_CONDITIONS)

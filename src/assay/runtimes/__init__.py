@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +14,8 @@ from assay.errors import AssayError
 
 if TYPE_CHECKING:  # the DAG is built without numpy
     from assay.session import Session, SessionSettings
+
+_ABOUT_DATA = re.compile(r"external.data|symlink|(symbolic|hard) link", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,4 +52,19 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
         raise AssayError(
             f"{folder} is for {name}, which does not run on {kind}. Use another device."
         )
-    return import_module(RUNTIMES[name].session_module).open_session(folder, settings)
+    try:
+        return import_module(RUNTIMES[name].session_module).open_session(folder, settings)
+    except Exception as error:  # which links are refused differs by runtime and by release
+        if _ABOUT_DATA.search(str(error)) and (links := _links_in(folder)):
+            raise AssayError(
+                f"{links[0]} is a link, and {name} refuses a graph's data behind one. "
+                "Copy the folder with cp -RL, and use the copy."
+            ) from None
+        raise
+
+
+def _links_in(folder: Path) -> list[Path]:
+    """Symbolic or hard. The weights, being the largest, come first."""
+    files = (path for path in folder.iterdir() if path.is_file())
+    links = [path for path in files if path.is_symlink() or path.stat().st_nlink > 1]
+    return sorted(links, key=lambda path: -path.stat().st_size)

@@ -28,14 +28,17 @@ class Foreign:
 def find_graph(path: Path, runtime: str) -> Path:
     """`path` is the graph file, or a folder with the usual one or with only one."""
     suffix, usual = _GRAPHS[runtime]
+    usual_file = path / usual
+    if gone := next((p for p in (path, usual_file) if p.is_symlink() and not p.exists()), None):
+        raise AssayError(f"{gone} is a link to a file that is gone. Put the file itself there.")
     if not path.exists():
         raise AssayError(f"{path} does not exist. Check the path, which starts from {Path.cwd()}.")
     if not path.is_dir():
         if path.suffix.lower() != suffix:
             raise AssayError(f"{runtime} needs a {suffix} file, not {path.name}. Name one.")
         return path
-    if (path / usual).is_file():
-        return path / usual
+    if usual_file.is_file():
+        return usual_file
     files = sorted(file for file in path.iterdir() if file.suffix.lower() == suffix)
     graphs = [file for file in files if file.is_file() and "tokenizer" not in file.name.lower()]
     if not graphs:

@@ -1,14 +1,14 @@
 """Put a variant's measured quality in its model card."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from assay.artifact import CARD, read_manifest, read_record, write_text
+from assay.artifact import CARD, origin, read_manifest, read_record, write_text
 from assay.config import Limits
-from assay.errors import AssayError
 from assay.report.limits import breaches
-from assay.stages.card_text import QUALITY, code_span
+from assay.stages.card_text import QUALITY, code_span, title
 
 _SECTION = """\
 {heading}
@@ -43,11 +43,14 @@ def write_card(
         size=read_manifest(variant)["size_bytes"] / 1e6,
         rows="\n".join(rows),
     )
-    if not (variant / CARD).is_file():
-        raise AssayError(f"{variant / CARD} is missing. Delete {variant} and run again.")
-    own = (variant / CARD).read_text(encoding="utf-8").partition(f"\n{QUALITY}\n")[0]
-    for path in (variant / CARD, output):
-        write_text(path, f"{own}\n{section}")
+    card = variant / CARD
+    if not card.is_file():  # whoever deleted it wants none there
+        write_text(output, f"{title(read_manifest(variant) | origin(variant))}\n\n{section}")
+        return
+    before, _, rest = card.read_text("utf-8", "replace").partition(f"\n{QUALITY}\n")
+    later = re.search(r"\n#{1,2} .*", rest, re.DOTALL)  # sections that the user has added
+    for path in (card, output):
+        write_text(path, f"{before}\n{section}{later[0] if later else ''}")
 
 
 def _row(path: Path, figures: Mapping[str, float], limits: Limits) -> str:

@@ -1,26 +1,31 @@
 """A variant's model card, as far as it is known before the variant is measured."""
 
-import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from assay.model.files import SOURCE_CARD
+import yaml
 
-QUALITY = "## Quality"  # the last section, which the card rule writes again
+from assay.artifact import TOKENIZER_MODULE
+from assay.model.files import SOURCE_CARD
+from assay.progress import warn
+from assay.runtimes.tokenizer_check import Check
+
+QUALITY = "## Quality"  # the section that the card rule writes again
 
 _CARD = """\
 ---
-pipeline_tag: text-generation
-tags: [llm-assay, {runtime}, {precision}]
-{base_model}---
+{front_matter}---
 
-# {source} for {runtime}, {precision}
+{title}
 
-Built by llm-assay. `manifest.json` has the source's revision, the settings and each file's hash.
-The source's licence applies: see `{card}` and any licence file here.
+Built by llm-assay. `manifest.json` has the source's revision, the settings and the files' hashes.
+The source's licence applies{terms}.
 
 ## Run it
 
-In this folder, run `assay generate . "{prompt}"{flags}`, or:
+In this folder, run `{command}`, or:
 
 ```python
 {snippet}
@@ -30,67 +35,94 @@ In this folder, run `assay generate . "{prompt}"{flags}`, or:
 
 {quality}
 
-Not measured yet. The workflow fills this in with `results/summary.csv`.
+Not measured yet. The workflow's `card` rule fills this in.
 """
-_PROMPT = "The capital of France is"
-
-ASSAY = f"""\
-import assay
-
-answer = assay.load(".").generate("{_PROMPT}", assay.Options(max_new_tokens=16), raw=True)
-print(answer.text)"""
-
-ONNX_GENAI = f"""\
-import onnxruntime_genai as og
-
-model = og.Model(".")
-tokenizer, settings = og.Tokenizer(model), og.GeneratorParams(model)
-tokenizer.update_options(add_special_tokens="true")  # else a start token is left out
-prompt = tokenizer.encode("{_PROMPT}")
-settings.set_search_options(max_length=len(prompt) + 16)
-generator = og.Generator(model, settings)
-generator.append_tokens(prompt)
-while not generator.is_done():
-    generator.generate_next_token()
-print(tokenizer.decode(generator.get_sequence(0)[len(prompt) :]))"""
-
-OPENVINO_GENAI = f"""\
-import openvino_genai
-
-pipeline = openvino_genai.LLMPipeline(".", "CPU", INFERENCE_PRECISION_HINT="f32")
-greedy = dict(do_sample=False, repetition_penalty=1.0)  # whatever generation_config.json says
-settings = dict(max_new_tokens=16, apply_chat_template=False, **greedy)
-print(pipeline.generate("{_PROMPT}", **settings))"""
-
-TRANSFORMERS = f"""\
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(".")
-model = AutoModelForCausalLM.from_pretrained(".", dtype="%s")
-prompt = tokenizer("{_PROMPT}", return_tensors="pt").input_ids
-greedy = dict(do_sample=False, repetition_penalty=1.0)  # whatever generation_config.json says
-tokens = model.generate(prompt, max_new_tokens=16, **greedy)
-print(tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True))"""
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", re.DOTALL)
+_TERMS = ("*LICEN[CS]E*", "NOTICE*", "USE_POLICY*", SOURCE_CARD)
 
 
 def card_text(
-    origin: dict[str, Any], settings: dict[str, Any], snippet: str, flags: str, notes: str
+    folder: Path, manifest: dict[str, Any], command: str, snippet: str, notes: Sequence[str]
 ) -> str:
-    is_on_a_hub = origin["revision"] is not None
+    """For a folder that has all its other files."""
+    settings = manifest["settings"]
+    fields = _licence(folder) | {
+        "pipeline_tag": "text-generation",
+        "tags": ["llm-assay", settings["runtime"], settings["precision"]],
+    }
+    if manifest["revision"] is not None:  # it is on a hub
+        fields["base_model"] = manifest["source"]
+    names = dict.fromkeys(path.name for name in _TERMS for path in sorted(folder.glob(name)))
     return _CARD.format(
-        **settings,
-        base_model=f"base_model: {json.dumps(origin['source'])}\n" if is_on_a_hub else "",
-        source=code_span(origin["source"]),
-        card=SOURCE_CARD,
-        prompt=_PROMPT,
+        front_matter=yaml.safe_dump(fields, default_flow_style=None, sort_keys=False, width=10_000),
+        title=title(manifest),
+        terms=f": see {', '.join(map(code_span, names))}" if names else "",
+        command=command,
         snippet=snippet,
-        flags=flags and f" {flags}",
-        notes=notes,
+        notes="\n\n".join(notes),
         quality=QUALITY,
+    )
+
+
+def title(manifest: dict[str, Any]) -> str:
+    settings = manifest["settings"]
+    return f"# {code_span(manifest['source'])} for {settings['runtime']}, {settings['precision']}"
+
+
+def _licence(folder: Path) -> dict[str, Any]:
+    """The fields of the source's card, as far as the hub would accept them in this folder."""
+    if not (path := folder / SOURCE_CARD).exists():
+        return {}
+    found = _FRONT_MATTER.match(path.read_text(encoding="utf-8-sig", errors="replace"))
+    try:
+        stated = yaml.safe_load(found[1]) if found else None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        warn("the front matter of the model's README.md is not YAML, so its license is not copied.")
+        return {}
+    if not isinstance(stated, dict):
+        return {}
+    kind, name, link = (stated.get(key) for key in ("license", "license_name", "license_link"))
+    kinds = kind if isinstance(kind, list) else [kind]
+    if not (kinds and all(_fits(one, r"[^`]{1,200}") for one in kinds)):
+        return {}
+    fields = {"license": kind}
+    if _fits(name, r"[\w.+ -]{1,200}"):
+        fields["license_name"] = name
+    files = {path.name for path in folder.iterdir()}
+    if _fits(link, r"https?://[^\s`]{1,2000}") or (
+        isinstance(link, str) and link.removeprefix("./") in files
+    ):
+        fields["license_link"] = link
+    return fields
+
+
+def _fits(value: object, pattern: str) -> bool:
+    return isinstance(value, str) and value.isprintable() and bool(re.fullmatch(pattern, value))
+
+
+def tokenizer_note(check: Check, folder: Path) -> str:
+    if check.status == "checked":
+        return (
+            f"The tokenizer was checked in {check.loader} {check.version}. On a set of varied "
+            "texts and chats, it gave the ids and the text that transformers gives."
+        )
+    if check.status == "unchecked":
+        return (
+            f"{check.loader} was not installed when this folder was built, so nothing is known "
+            "of its tokenizer on this model. Use transformers' tokenizer with it."
+        )
+    how = (
+        f"`{TOKENIZER_MODULE}` keeps it from loading"
+        if (folder / TOKENIZER_MODULE).exists()
+        else "The folder has no tokenizer models, so a pipeline takes and gives token ids only"
+    )
+    return (
+        f"**Use transformers' tokenizer with {check.loader}.** Its own tokenizer is withheld, "
+        f"since it differs from transformers': {code_span(f'it {check.fault}')}. {how}."
     )
 
 
 def code_span(text: str) -> str:
     """`text` as Markdown's code, whatever it holds."""
-    fence = "`" * (text.count("`") + 1)
-    return f"{fence} {' '.join(text.split())} {fence}"
+    fence, pad = "`" * (text.count("`") + 1), " " * ("`" in text)
+    return f"{fence}{pad}{' '.join(text.split())}{pad}{fence}"

@@ -3,23 +3,21 @@
 import shutil
 from pathlib import Path
 
-from assay.artifact import made_by
+from assay.artifact import GENAI_CONFIG, made_by
 from assay.config import Variant
 from assay.errors import AssayError
 from assay.model.traced import read_outline
 from assay.runtimes.foreign import find_graph
 from assay.stages.variant import draft_variant
 
-# What the runtimes' GenAI libraries need beside the graph.
-_GENAI = "genai_config.json"
-_EXTRAS = (_GENAI, "openvino_tokenizer.*", "openvino_detokenizer.*")
-
 _NOTES = """\
 The graph and the weights are another tool's, copied unchanged. The config and the tokenizer are
 the source model's."""
 
 
-def write_foreign_variant(variant: Variant, source: Path, made: Path, output: Path) -> None:
+def write_foreign_variant(
+    variant: Variant, source: Path, made: Path, tokenizer: Path, output: Path
+) -> None:
     """`made` is the other tool's folder, or the graph file in it."""
     if variant.runtime == "onnxruntime":
         from assay.runtimes.onnx.foreign import inspect_graph
@@ -46,17 +44,27 @@ def write_foreign_variant(variant: Variant, source: Path, made: Path, output: Pa
                 f"{graph} keeps weights in {name!r}, which is not beside it. "
                 "Save it with its data in the same folder."
             )
+        if (graph.parent / name).is_symlink() and not (graph.parent / name).exists():
+            raise AssayError(
+                f"{graph} keeps weights in {name}, a link to a file that is gone. "
+                "Put the file itself there; cp -RL copies a folder with what its links point to."
+            )
         if not (graph.parent / name).is_file():
             raise AssayError(f"{graph} keeps weights in {name}, which is missing. Copy it too.")
         if (graph.parent / name).stat().st_size < size:
             raise AssayError(f"{graph} keeps weights in {name}, which is cut short. Copy it again.")
 
-    extras = [path.name for pattern in _EXTRAS for path in graph.parent.glob(pattern)]
-    if _GENAI in extras and f'"{graph.name}"'.encode() not in (graph.parent / _GENAI).read_bytes():
-        extras.remove(_GENAI)  # it is for another graph of that folder
-    with draft_variant(variant, source, source, (), _NOTES, output) as draft:
-        for name in (*foreign.files, *extras):  # ONNX Runtime refuses weights behind a link
+    names, config = list(foreign.files), graph.parent / GENAI_CONFIG
+    if variant.runtime == "onnxruntime" and config.is_file():
+        is_its_own = f'"{graph.name}"'.encode() in config.read_bytes()  # not another graph's
+        names += [GENAI_CONFIG] * is_its_own
+    with draft_variant(variant, source, source, tokenizer, (), _NOTES, output) as draft:
+        for name in names:  # ONNX Runtime refuses weights behind a link
             shutil.copyfile(graph.parent / name, draft.folder / name)
+        if variant.runtime == "openvino":
+            from assay.runtimes.openvino.foreign import forget_folders
+
+            forget_folders(draft.folder / graph.name)
         draft.model_files = list(foreign.files)
         draft.manifest["graph"] = foreign.graph
         if variant.route == "optimum":

@@ -9,20 +9,15 @@ from assay.model.checkpoint import Checkpoint
 from assay.model.traced import is_traced
 from assay.runtimes.onnx.interface import MODEL
 from assay.runtimes.onnx.write import write_onnx
-from assay.stages.card_text import ASSAY, ONNX_GENAI
 from assay.stages.variant import draft_variant
 
 _FILES = """\
 `model.onnx` gives every position's logits and `model_last_logits.onnx` each row's last; both read
 `model.onnx.data`."""
 _SHARDS = """\
-Each of {ranks} ranks has its own `rankN.model.onnx`, `rankN.model_last_logits.onnx` and
-`rankN.model.onnx.data`. They run together, in an ONNX Runtime that was built with NCCL."""
-_LEFT = "Pad batches on the left, as optimum's `ORTModelForCausalLM` does."
-_RIGHT = """\
-**Pad batches on the right.** GroupQueryAttention takes each row's positions from the sum of its
-attention mask, so a batch that is padded on the left, as optimum needs, gives wrong logits without
-an error. Build the variant with `portable: true` for that."""
+Each of {ranks} ranks has its own files. Those of the first are `rank0.model.onnx`,
+`rank0.model_last_logits.onnx` and `rank0.model.onnx.data`. They run together, in an ONNX Runtime
+that was built with NCCL."""
 _STATIC = """\
 Every shape is fixed: both take {window} tokens of one row, and `model_step.onnx` takes one. The
 caller keeps a cache of {context} slots, and passes each slot's position in `past_position_ids`.
@@ -31,23 +26,26 @@ the cache is full in slot `{sinks} + (p - {sinks}) % ({context} - {sinks})`."""
 
 
 def write_onnx_variant(
-    variant: Variant, source: Path, weights: Path, graph: Path, output: Path
+    variant: Variant,
+    source: Path,
+    weights: Path,
+    graph: Path,
+    output: Path,
+    tokenizer: Path | None = None,
 ) -> None:
     """`graph` is the optimized one, or the exported one for a variant of standard operators."""
     fusions = read_manifest(graph).get("fusions", {})
-    cache, usage = (
-        ("shared", _RIGHT) if fusions.get("grouped_query_attention") else ("growing", _LEFT)
-    )
+    cache = "shared" if fusions.get("grouped_query_attention") else "growing"
+    notes = _SHARDS.format(ranks=variant.ranks) if variant.ranks > 1 else _FILES
     if variant.static:
-        cache, usage = "rolling", _STATIC.format(sinks=SINKS, **variant.static.model_dump())
-    files = _SHARDS.format(ranks=variant.ranks) if variant.ranks > 1 else _FILES
-    notes = f"{files}\n\n{usage}"
-    with draft_variant(variant, source, weights, ("onnx", "onnx-ir"), notes, output) as draft:
+        cache = "rolling"
+        notes += "\n\n" + _STATIC.format(sinks=SINKS, **variant.static.model_dump())
+    libraries = ("onnx", "onnx-ir")
+    with draft_variant(variant, source, weights, tokenizer, libraries, notes, output) as draft:
         draft.manifest |= {"fusions": fusions, "cache": cache}
         if variant.ranks > 1:
-            draft.snippet = ASSAY.replace('load(".")', 'load(".", device="cuda")')
-            draft.flags = "--device cuda"
+            draft.snippet, draft.flags = draft.snippets.assay('device="cuda"'), "--device cuda"
         elif not (variant.static or is_traced(source)):
-            draft.snippet = ONNX_GENAI
+            draft.snippet = draft.snippets.onnx_genai()
         checkpoint = Checkpoint(weights)
         draft.model_files = write_onnx(graph / MODEL, checkpoint, source, draft.folder, variant)

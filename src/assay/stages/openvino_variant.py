@@ -2,19 +2,15 @@
 
 from pathlib import Path
 
-from assay.artifact import copy_files
 from assay.config import Variant
 from assay.model.checkpoint import Checkpoint
 from assay.model.traced import is_traced
 from assay.runtimes.onnx.interface import MODEL
 from assay.runtimes.openvino.build import write_openvino
 from assay.runtimes.openvino.interface import TYPES
-from assay.stages.card_text import OPENVINO_GENAI
 from assay.stages.variant import draft_variant
 
 _NOTES = """\
-Pad batches on the left.
-
 To compute as llm-assay does, pass `INFERENCE_PRECISION_HINT="{hint}"`. Without it, a CPU that has
 bf16 uses that."""
 
@@ -25,10 +21,9 @@ def write_openvino_variant(
     """Only a traced model needs its `exported` graph."""
     traced = exported / MODEL if is_traced(source) else None
     notes = _NOTES.format(hint=TYPES[variant.resolved_activations])
-    with draft_variant(variant, source, weights, ("openvino",), notes, output) as draft:
+    with draft_variant(variant, source, weights, tokenizer, ("openvino",), notes, output) as draft:
         if not traced:
-            draft.snippet = OPENVINO_GENAI
-        copy_files(tokenizer, draft.folder)
+            draft.snippet = draft.snippets.openvino_genai()
         draft.model_files = write_openvino(
             Checkpoint(weights), draft.folder, precision=variant.precision, traced=traced
         )

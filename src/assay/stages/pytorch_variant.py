@@ -14,7 +14,6 @@ from assay.model.checkpoint import Checkpoint, CheckpointWriter, as_in_transform
 from assay.model.files import copy_code, weight_files
 from assay.model.tensors import Tensors
 from assay.model.traced import OWN_CODE, is_traced, runs_own_code
-from assay.stages.card_text import ASSAY, TRANSFORMERS
 from assay.stages.download import link_weights
 from assay.stages.variant import draft_variant
 from assay.weights import to_fp16
@@ -26,18 +25,18 @@ with a tool that follows links, such as `cp -RL`."""
 _REWRITTEN = "transformers loads this folder as it is. It holds the source's weights as floats."
 
 
-def write_pytorch_variant(variant: Variant, source: Path, output: Path) -> None:
+def write_pytorch_variant(variant: Variant, source: Path, tokenizer: Path, output: Path) -> None:
     checkpoint = Checkpoint(source)
     is_linked = checkpoint.suits_transformers
     notes = _LINKED if is_linked else _REWRITTEN
-    with draft_variant(variant, source, source, (), notes, output) as draft:
+    with draft_variant(variant, source, source, tokenizer, (), notes, output) as draft:
         if is_traced(source) and runs_own_code(source):
             copy_code(source, draft.folder)
             draft.manifest[OWN_CODE] = True
-            draft.snippet = ASSAY.replace('load(".")', 'load(".", trust_remote_code=True)')
+            draft.snippet = draft.snippets.assay("trust_remote_code=True")
             draft.flags = "--trust-remote-code"
         else:
-            draft.snippet = TRANSFORMERS % _TYPES[variant.precision]
+            draft.snippet = draft.snippets.transformers(_TYPES[variant.precision])
         if is_linked:
             draft.model_files = link_weights(source, draft.folder)
         else:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from assay.artifact import copy_files, read_manifest, versions
+from assay.artifact import read_manifest, versions
 from assay.config import Variant
 from assay.model.checkpoint import Checkpoint
 from assay.model.groups import choose_group_size
@@ -10,39 +10,41 @@ from assay.stages.tokens import read_tokens
 from assay.stages.variant import draft_variant
 
 _NOTES = """\
-The graph is llm-assay's, quantized by the library that `manifest.json` names under `versions`.
-Pad batches on the {side}."""
+The graph is llm-assay's, quantized by the library that `manifest.json` names under `versions`."""
 
 
 def write_transformed_variant(
-    variant: Variant, source: Path, part: Path, calibration: Path | None, output: Path
+    variant: Variant,
+    source: Path,
+    tokenizer: Path,
+    graph: Path | None,
+    calibration: Path | None,
+    output: Path,
 ) -> None:
-    """`part` is the optimized graph for ONNX Runtime, and the converted tokenizer for OpenVINO."""
+    """Only ONNX Runtime needs the optimized `graph`."""
     checkpoint, transform = Checkpoint(source), variant.transform
     assert transform is not None
     if transform.bits == 4:
         size = choose_group_size(checkpoint.architecture, 4, transform.group_size)
         transform = transform.model_copy(update={"group_size": size})
     tokens = read_tokens(calibration) if calibration else None
-    is_onnx = variant.runtime == "onnxruntime"
-    notes = _NOTES.format(side="right" if is_onnx else "left")
-    with draft_variant(variant, source, source, (), notes, output) as draft:
+    with draft_variant(variant, source, source, tokenizer, (), _NOTES, output) as draft:
         settings = draft.manifest["settings"]
         settings |= transform.settings
         if calibration:
             settings["calibration"] = read_manifest(calibration)["settings"]
-        if is_onnx:
+        if variant.runtime == "onnxruntime":
             from assay.runtimes.onnx import transform as onnx
             from assay.runtimes.onnx.interface import MODEL
 
+            assert graph is not None
             libraries: tuple[str, ...] = onnx.LIBRARIES
             files = onnx.write_transformed(
-                part / MODEL, checkpoint, transform, tokens, draft.folder
+                graph / MODEL, checkpoint, transform, tokens, draft.folder
             )
         else:
             from assay.runtimes.openvino import transform as openvino
 
-            copy_files(part, draft.folder)
             libraries = openvino.LIBRARIES
             files = openvino.write_transformed(checkpoint, transform, tokens, draft.folder)
         draft.model_files, draft.manifest["versions"] = files, versions(libraries)

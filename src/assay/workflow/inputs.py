@@ -13,7 +13,7 @@ from assay.config import Config, Recipe
 from assay.model.configuration import read_architecture
 from assay.model.groups import choose_group_size
 from assay.report.grid import answering, points, subjects, subjects_of
-from assay.workflow.specs import SAMPLER, Specs
+from assay.workflow.specs import SAMPLER, Specs, is_openvino_ir
 
 
 def manifest(folder: str, **wildcards: str) -> str:
@@ -56,11 +56,13 @@ def gptqmodel_arguments(recipe: Recipe, source: str) -> list[object]:
 
 def for_variant(config: Config, model: str, name: str) -> dict[str, str]:
     variant = config.variants[name]
+    tokenizer = layout.OPENVINO_TOKENIZER if is_openvino_ir(variant) else layout.TOKENIZER
+    inputs = {"tokenizer": manifest(tokenizer, model=model)}
     if variant.route == "optimum":
-        return {"made": layout.OPTIMUM.format(model=model, variant=name)}
+        return inputs | {"made": layout.OPTIMUM.format(model=model, variant=name)}
     if variant.path is not None:
-        return {}
-    inputs = {"weights": manifest(layout.SOURCE, model=model)}
+        return inputs
+    inputs["weights"] = manifest(layout.SOURCE, model=model)
     if variant.recipe:
         inputs["weights"] = manifest(layout.WEIGHTS, model=model, recipe=variant.recipe.name)
     elif variant.is_calibrated:
@@ -70,7 +72,6 @@ def for_variant(config: Config, model: str, name: str) -> dict[str, str]:
             layout.EXPORTED if variant.is_standard else layout.OPTIMIZED, model=model
         )
     elif variant.runtime == "openvino":
-        inputs["tokenizer"] = manifest(layout.OPENVINO_TOKENIZER, model=model)
         inputs["exported"] = manifest(layout.EXPORTED, model=model)  # in case it is traced
     return inputs
 

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from assay.artifact import ERROR, MANIFEST, verify, write_record
+from assay.config.local_paths import without_folders
 from assay.errors import AssayError, KilledError, describe, is_disk_full, redact
 from assay.measure.conditions import ranks_of
 from assay.measure.gpus import visible
 from assay.measure.machine import peak_memory_mb, usable_cores
+from assay.model.traced import runs_own_code
 from assay.progress import WARNING, note
 from assay.workflow.claims import claim
 from assay.workflow.specs import settings_of
@@ -54,6 +56,11 @@ class Job:
         return bool(is_grouped and has_record) and not (
             isinstance(error, KilledError) or is_disk_full(error)
         )
+
+    def spare_torch(self) -> None:
+        """A tokenizer needs none, and transformers spends seconds on any torch it finds."""
+        if not runs_own_code(self.folder("source")):
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
     def folder(self, name: str) -> Path:
         """The artifact whose manifest is the input `name`."""
@@ -100,7 +107,8 @@ def running(snakemake: Any) -> Iterator[Job]:
         print(f"{snakemake.rule} failed: {describe(error)}", file=console, flush=True)
         if not (has_begun and job.can_fail_alone(error)):
             sys.exit(1)
-        write_record(job.output, {ERROR: f"{snakemake.rule}: {describe(error)} (log: {log})"})
+        reason = f"{snakemake.rule}: {describe(error)} (log: {log})"
+        write_record(job.output, {ERROR: without_folders(reason)})
     for line in log.read_text("utf-8", "replace").splitlines():
         if line.startswith(WARNING):
             print(line, file=console, flush=True)

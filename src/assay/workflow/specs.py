@@ -7,12 +7,14 @@ variant that then failed would still look current.
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from assay.artifact import versions
-from assay.config import Config, Point, Recipe, Settings
+from assay.config import Config, Point, Recipe, Settings, Variant
 from assay.config.sections import BUILT_IN_PROMPTS
 from assay.config.text import user_path
 from assay.errors import AssayError
@@ -28,6 +30,11 @@ SAMPLER = Recipe(method="rtn", bits=8)  # the build that writes the built-in tex
 
 def settings_of(spec: str) -> dict[str, Any]:
     return json.loads(spec)["settings"]
+
+
+def is_openvino_ir(variant: Variant) -> bool:
+    """Whether it takes the OpenVINO tokenizer. A static variant is of ONNX files."""
+    return variant.runtime == "openvino" and not variant.writes_onnx
 
 
 class Specs:
@@ -48,8 +55,11 @@ class Specs:
     def graph(self, model: str) -> str:
         return _spec("graphs", {}, [self.source(model)])
 
+    def tokenizer(self, model: str) -> str:
+        return _spec("tokenizer", {}, [self.source(model), _installed(*_ONNX_GENAI)])
+
     def openvino_tokenizer(self, model: str) -> str:
-        return _spec("openvino_tokenizer", {}, [self.source(model)])
+        return _spec("openvino_tokenizer", {}, [self.source(model), _installed("openvino-genai")])
 
     def texts(self, model: str, purpose: str) -> str:
         section = self.config.texts[purpose]
@@ -78,20 +88,20 @@ class Specs:
 
     def variant(self, model: str, name: str) -> str:
         variant = self.config.variants[name]
+        tokenizer = (self.openvino_tokenizer if is_openvino_ir(variant) else self.tokenizer)(model)
         if variant.route == "optimum":
-            return _spec("foreign_variant", variant.resolved, [self.optimum(model, name)])
+            after = [self.optimum(model, name), tokenizer]
+            return _spec("foreign_variant", variant.resolved, after)
         if variant.path is not None:
             files = sorted(find_graph(user_path(variant.path), variant.runtime).parent.iterdir())
             stamp = _stamp(
                 file for file in files if file.is_file() and file.suffix.lower() not in _NOTES
             )
-            return _spec("foreign_variant", variant.resolved, [self.source(model), stamp])
+            return _spec("foreign_variant", variant.resolved, [tokenizer, stamp])
         recipe = variant.recipe
-        after = [self.weights(model, recipe.name) if recipe else self.source(model)]
-        if variant.writes_onnx:
+        after = [self.weights(model, recipe.name) if recipe else self.source(model), tokenizer]
+        if variant.runtime != "pytorch":
             after.append(self.graph(model))
-        elif variant.runtime == "openvino":
-            after += [self.openvino_tokenizer(model), self.graph(model)]
         if transform := variant.transform:
             after += [self.texts(model, "calibration")] if transform.is_calibrated else []
             return _spec("transformed_variant", variant.resolved | transform.settings, after)
@@ -185,6 +195,16 @@ _GRID_KEYS = {"batch", "sequence", "prompt", "new_tokens", "warmup", "runs"}
 _NOT_IN_SUMMARY: dict[str, Any] = {"benchmark": _GRID_KEYS, "answers": True}
 # Any other file beside a ready-made graph may hold its weights.
 _NOTES = {".yaml", ".yml", ".txt", ".md", ".csv", ".log", ".py", ".sh"}
+_ONNX_GENAI = [f"onnxruntime-genai{build}" for build in ("", "-cuda", "-directml")]
+
+
+@cache
+def _installed(*builds: str) -> str:
+    """A loader's version, so that installing or upgrading it has the tokenizer checked again."""
+    for name in builds:
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return ""
 
 
 @cache

@@ -1,9 +1,11 @@
 """What another tool's OpenVINO model takes and gives."""
 
 import math
+import re
 from collections import Counter
 from pathlib import Path
 
+from assay.config.local_paths import without_folders
 from assay.errors import AssayError
 from assay.model.outline import Outline
 from assay.runtimes.foreign import Foreign, check_sizes
@@ -46,3 +48,11 @@ def inspect_graph(path: Path, outline: Outline) -> Foreign:
         weights=weights,
         graph={"file": path.name},
     )
+
+
+def forget_folders(path: Path) -> None:
+    """Tools note their arguments in the model's `rt_info`, which follows its edges."""
+    graph, end, notes = path.read_bytes().rpartition(b"</edges>")
+    text = notes.decode(errors="surrogateescape")
+    text = re.sub(r'(?<=\bvalue=)"[^"]*"', lambda found: without_folders(found[0]), text)
+    path.write_bytes(graph + end + text.encode(errors="surrogateescape"))

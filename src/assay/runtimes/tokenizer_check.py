@@ -1,0 +1,172 @@
+"""Comparing an outside loader's tokenizer with transformers' own.
+
+The loader runs in a process of its own, since its native code may crash or hang on a tokenizer.
+"""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from assay.config.local_paths import without_folders
+from assay.errors import describe
+from assay.model.token_ids import TokenIds
+from assay.processes import python_running
+
+TIMEOUT_S = 120  # the largest vocabularies load in a few seconds
+
+_TEXTS = (
+    "The capital of France is",
+    " a leading space",
+    "  two  spaces   and more    ",
+    "Line one\nline two\n\n\tindented\r\n",
+    "\nA leading newline",
+    "def fib(n):\n    if n < 2:\n        return n  # it's done\n",
+    "In 2024, 1234567 + 89.5 = 1,234,656.5   7 (about 12%)",
+    "I'm sure they'll say: \"DON'T!\" ... Isn't it , odd ?",
+    "水的沸点是100度。こんにちは、世界 안녕하세요",
+    "Привет, мир! مرحبا नमस्ते",
+    "ok 🙂 👍🏽 ❤️",
+    "Café naïve Ångström, Straße",
+    "Cafe\u0301 with a combining accent",
+    "\ufb01ne \uff21\uff22 x\u00b2\u00a0\u2026",  # what NFKC changes
+    "https://example.com/a_b?c=1&d=2 <b>{x}</b>",
+    "x",
+)
+_CHATS = (
+    [("user", _TEXTS[0])],
+    [("system", "Be brief."), ("user", ' Two  lines:\n水 🙂 é <b>"it\'s"</b> \\ ')],
+    [("user", "Hi"), ("assistant", "Hello."), ("user", "And 12 + 3?")],
+)
+_ADDED_TOKENS = 24  # from each end of their list, which may have thousands of reserved ones
+_SAMPLED_TOKENS = 400
+
+# By the reader's method, and how a wrong answer is told.
+_FAULTS = {
+    "encode": "gives other ids for {}",
+    "encode_with_start": "gives other start or end tokens around {}",
+    "decode": "gives other text in place of {}",
+    "stream": "streams other text in place of {}",
+    "render": "applies the chat template in another way",
+    "ends": "has other end tokens",
+}
+
+
+@dataclass(frozen=True)
+class Probe:
+    method: str
+    argument: Any
+    expected: Any
+
+    @property
+    def fault(self) -> str:
+        text = self.argument if isinstance(self.argument, str) else str(self.expected)
+        return _FAULTS[self.method].format(json.dumps(text[:40], ensure_ascii=False))
+
+
+@dataclass(frozen=True)
+class Check:
+    """Kept in the manifests. A `withheld` tokenizer is one that the folder does not offer."""
+
+    loader: str
+    status: Literal["checked", "unchecked", "withheld"]
+    version: str | None = None
+    fault: str | None = None  # goes on from "its tokenizer"
+
+
+class Reader(Protocol):
+    """A loader's tokenizer. It has a method for each kind of probe that it can answer."""
+
+    version: str | None  # of the loader, or None if that is not installed
+
+    def load(self, folder: Path) -> None: ...
+
+
+def is_chat(tokenizer: Any) -> bool:
+    """Whether it has a template that takes a user's message."""
+    return bool(_rendered(tokenizer, _messages(_CHATS[0])))
+
+
+def _rendered(tokenizer: Any, messages: list[dict[str, str]]) -> str | None:
+    """None if the model has no template, or one that refuses these messages."""
+    with suppress(Exception):  # a template can raise anything
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return None
+
+
+def make_probes(tokenizer: Any, ids: TokenIds, ends: Sequence[int]) -> list[Probe]:
+    """With transformers' answers. `ends` are the tokens that the loader must stop at."""
+    chats = [(chat, _rendered(tokenizer, chat)) for chat in map(_messages, _CHATS)]
+    added = [token.content for _, token in sorted(tokenizer.added_tokens_decoder.items())]
+    added = list(dict.fromkeys(added[:_ADDED_TOKENS] + added[-_ADDED_TOKENS:]))
+    size = min(len(tokenizer), ids.vocabulary)
+    pieces = (tokenizer.decode([n]) for n in range(0, size, size // _SAMPLED_TOKENS + 1))
+    words = [piece for piece in pieces if piece.isprintable() and "\ufffd" not in piece]
+    texts = [_TEXTS[0], *(text for _, text in chats if text), *_TEXTS[1:]]
+    texts += [f"{token}the end {token} of it{token}\n{token}{token}" for token in added]
+    texts += [" ".join(words[start : start + 20]) for start in range(0, len(words), 20)]
+
+    def encoded(text: str, with_start: bool) -> list[int]:
+        return tokenizer(text, add_special_tokens=with_start, verbose=False)["input_ids"]
+
+    probes = [Probe("encode", text, encoded(text, False)) for text in texts]
+    rows = [probe.expected for probe in probes if probe.expected]
+    if len(tokenizer) < ids.vocabulary:  # a model can generate a row that only pads its table
+        rows.append([*encoded("a b", False), ids.vocabulary - 1, *encoded("c", False)])
+    probes += [Probe("encode_with_start", text, encoded(text, True)) for text in texts]
+    for method in ("decode", "stream"):
+        probes += [Probe(method, r, tokenizer.decode(r, skip_special_tokens=True)) for r in rows]
+    probes += [Probe("render", chat, text) for chat, text in chats if text]
+    return [*probes, Probe("ends", None, sorted(ends))]
+
+
+def _messages(turns: Sequence[tuple[str, str]]) -> list[dict[str, str]]:
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def check_tokenizer(loader: str, module: str, folder: Path, probes: Sequence[Probe]) -> Check:
+    """`module` has a `main` that calls `serve` with the loader's reader."""
+    with tempfile.TemporaryDirectory() as scratch:
+        asked, answered = Path(scratch, "asked.json"), Path(scratch, "answered.jsonl")
+        asked.write_text(json.dumps([(probe.method, probe.argument) for probe in probes]))
+        answered.touch()
+        command = python_running(module, str(folder), str(asked), str(answered))
+        try:
+            subprocess.run(command, stdin=subprocess.DEVNULL, timeout=TIMEOUT_S, check=False)
+            silence = "crashes"
+        except subprocess.TimeoutExpired:
+            silence = "hangs"
+        lines = [json.loads(line) for line in answered.read_text().split("\n")[:-1]]
+    if not lines:
+        return Check(loader, "unchecked")
+    version, answers = lines[0]["version"], iter(lines[1:])
+    for probe in probes:
+        answer = next(answers, None)
+        if answer is None:
+            return Check(loader, "withheld", version, silence)
+        if "error" in answer:
+            return Check(loader, "withheld", version, f"fails ({answer['error']:.200})")
+        if "value" in answer and answer["value"] != probe.expected:
+            return Check(loader, "withheld", version, probe.fault)
+    return Check(loader, "checked" if version else "unchecked", version)
+
+
+def serve(reader: Reader, folder: str, asked: str, answered: str) -> None:
+    """A line for each answer, so that those before a crash are kept."""
+    with Path(answered).open("w", buffering=1) as file:
+
+        def tell(**fields: Any) -> None:
+            file.write(json.dumps(fields) + "\n")
+
+        tell(version=reader.version)
+        try:
+            reader.load(Path(folder))
+            for name, argument in json.loads(Path(asked).read_text()):
+                method = getattr(reader, name, None)
+                tell(**({"value": method(argument)} if method else {}))
+        except Exception as error:
+            tell(error=without_folders(describe(error)))
