@@ -1,10 +1,13 @@
-"""Running what a variant's card shows, and what transformers writes for the same prompt."""
+"""Looking at a shipped folder: its card's snippet against transformers, and its files."""
 
 import re
+import sys
 from contextlib import chdir
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tiny import ROOT
 
 
 def card_of(folder):
@@ -42,3 +45,9 @@ def expected_text(model, **keys):
 def only_letters(model):
     """An edit for `write_model`. Loaders differ on the broken UTF-8 that random weights write."""
     model.lm_head.weight[:36] = model.lm_head.weight[90:] = 0
+
+
+def holds_a_path(file, *folders):
+    """One of these, of this checkout or of the installed libraries."""
+    content = file.read_bytes()
+    return any(str(folder).encode() in content for folder in (*folders, ROOT, sys.prefix))

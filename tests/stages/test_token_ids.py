@@ -131,16 +131,20 @@ def test_a_model_without_a_generation_config_gets_one(tmp_path):
     assert GenerationConfig.from_pretrained(folder).bos_token_id == START
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES)
-def test_a_model_with_no_end_token_runs_past_token_0(tmp_path, runtime):
+@pytest.mark.parametrize(
+    ("runtime", "normalizer"), [*((one, None) for one in RUNTIMES), ("openvino", {"type": "Nmt"})]
+)
+def test_a_model_with_no_end_token_runs_past_token_0(tmp_path, runtime, normalizer):
+    """OpenVINO has no Nmt, so then its tokenizer is withheld."""
     model = chain_model(tmp_path / "model", LETTERS["!"])
     for name in ("config.json", "generation_config.json"):
         edit(model / name, eos_token_id=None)
     edit(model / "tokenizer_config.json", eos_token=None)
+    edit(model / "tokenizer.json", normalizer=normalizer)
     folder = Builds(model, tmp_path).variant(runtime, "fp32")
     assert run_snippet(folder) == assays_answer(folder) == "OK!xyxyxyxyxyxyx"
     assert all(0 <= n < BASE["vocab_size"] for some in ids_in(folder).values() for n in some)
-    assert ("has no end token" in card_of(folder)) == (runtime == "onnxruntime")
+    assert ("has no end token" in card_of(folder)) == (runtime != "pytorch")
 
 
 def test_openvino_pads_a_batch_with_a_token_of_the_tables(tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 from functools import cache
 from pathlib import Path
@@ -152,7 +153,7 @@ def pretend(monkeypatch, folder, runtime, code):
     """Put a module in the loader's place, for the check's process alone."""
     folder.mkdir()
     (folder / f"{runtime}_genai.py").write_text(code)
-    monkeypatch.setenv("PYTHONPATH", str(folder))
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +202,7 @@ def test_a_loader_that_breaks_stops_no_build(
 
 @pytest.mark.parametrize("is_installed", [True, False])
 def test_a_wrong_conversion_is_withheld(model_with, tmp_path, monkeypatch, is_installed):
-    monkeypatch.setattr("assay.runtimes.openvino.tokenizer._joining", lambda step: [step])
+    monkeypatch.setattr("assay.runtimes.openvino.tokenizer._joining", lambda step: [])
     if not is_installed:
         pretend(monkeypatch, tmp_path / "site", "openvino", "raise ImportError")
     folder = Builds(model_with("metaspace"), tmp_path).tokenizer("openvino")

@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from cards import holds_a_path
 
 from assay.report.tables import REPORT_COLUMNS
 
@@ -59,6 +60,31 @@ def test_each_card_states_the_measured_quality(first):
         card = first[0].read(f"tiny/variants/{row['variant']}/README.md")
         assert f"| cpu | default | {float(row['kl_mean']):.3g} |" in card
         assert card == first[0].read(f"tiny/cards/{row['variant']}.md")
+
+
+def test_no_shared_file_holds_a_local_path(first, builds):
+    """Snakemake's own records and the logs are not for sharing."""
+    results = first[0].folder / "results"
+    files = [p for p in results.rglob("*") if p.is_file() and not p.is_symlink()]
+    files = [p for p in files if not {"logs", ".metadata"} & set(p.parts)]
+    assert [path for path in files if holds_a_path(path, builds.root.parent)] == []
+    assert {row["source"] for row in first[0].rows()} == {"model"}
+
+
+def test_edits_for_other_readers_fail_no_job(project):
+    folder = project.folder / "results/tiny/variants/onnx"
+    (folder / "genai_config.json").write_text("{}")
+    (folder / "README.md").unlink()
+    shutil.rmtree(project.folder / "results/tiny/parity/onnx")
+    outcome = project.run("results/tiny/cards/onnx.md", "--force")
+    assert (outcome.code, outcome.started["card"]) == (0, 1)
+    assert (folder / "genai_config.json").read_text() == "{}"
+
+
+def test_each_tokenizer_is_checked_once(first):
+    project, outcome = first
+    assert (outcome.started["tokenizer"], outcome.started["openvino_tokenizer"]) == (1, 1)
+    assert [row["tokenizer"] for row in project.rows()] == ["", "checked", "checked", "checked"]
 
 
 def test_a_variant_that_is_made_again_gets_its_card_again(project):

@@ -9,8 +9,8 @@ from assay.config.text import user_path
 
 # Not the slashes of an address, of a relative path or of a unit.
 _ROOT = re.compile(r"file:///|(?<![\w./~<)\]}*-])~?/(?=[^\s/>])")
-_PLAIN_FOLDER = re.compile(r"[^\s/'\"]+/+(?=[^\s/])")
-_ANY_FOLDER = re.compile(r"[^/\n]{1,255}/+(?=[^\s/])")
+_PLAIN_FOLDER = re.compile(r"[^\s/'\"]+/+(?=[^\s/)'\",;])")
+_ANY_FOLDER = re.compile(r"[^/\n]{1,255}/+(?=[^\s/)'\",;])")
 
 
 def name_of(typed: str) -> str:

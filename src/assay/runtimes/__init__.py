@@ -15,7 +15,7 @@ from assay.errors import AssayError
 if TYPE_CHECKING:  # the DAG is built without numpy
     from assay.session import Session, SessionSettings
 
-_ABOUT_DATA = re.compile(r"external.data|symlink|(symbolic|hard) link", re.IGNORECASE)
+_ABOUT_DATA = re.compile(r"(?i)external.data|outside the base dir|symlink|(symbolic|hard) link")
 
 
 @dataclass(frozen=True)

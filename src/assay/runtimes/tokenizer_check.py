@@ -6,7 +6,7 @@ The loader runs in a process of its own, since its native code may crash or hang
 import json
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -133,7 +133,6 @@ def check_tokenizer(loader: str, module: str, folder: Path, probes: Sequence[Pro
     with tempfile.TemporaryDirectory() as scratch:
         asked, answered = Path(scratch, "asked.json"), Path(scratch, "answered.jsonl")
         asked.write_text(json.dumps([(probe.method, probe.argument) for probe in probes]))
-        answered.touch()
         command = python_running(module, str(folder), str(asked), str(answered))
         try:
             subprocess.run(command, stdin=subprocess.DEVNULL, timeout=TIMEOUT_S, check=False)
@@ -141,7 +140,7 @@ def check_tokenizer(loader: str, module: str, folder: Path, probes: Sequence[Pro
         except subprocess.TimeoutExpired:
             silence = "hangs"
         lines = [json.loads(line) for line in answered.read_text().split("\n")[:-1]]
-    if not lines:
+    if not lines or lines[-1].get("is_unusable"):
         return Check(loader, "unchecked")
     version, answers = lines[0]["version"], iter(lines[1:])
     for probe in probes:
@@ -155,18 +154,25 @@ def check_tokenizer(loader: str, module: str, folder: Path, probes: Sequence[Pro
     return Check(loader, "checked" if version else "unchecked", version)
 
 
-def serve(reader: Reader, folder: str, asked: str, answered: str) -> None:
-    """A line for each answer, so that those before a crash are kept."""
+def serve(make_reader: Callable[[], Reader], folder: str, asked: str, answered: str) -> None:
+    """A line for each answer, so that those before a crash are kept.
+
+    A reader raises ImportError if its loader is not there, or is too old to be checked.
+    """
     with Path(answered).open("w", buffering=1) as file:
 
         def tell(**fields: Any) -> None:
             file.write(json.dumps(fields) + "\n")
 
-        tell(version=reader.version)
-        try:
-            reader.load(Path(folder))
-            for name, argument in json.loads(Path(asked).read_text()):
-                method = getattr(reader, name, None)
-                tell(**({"value": method(argument)} if method else {}))
-        except Exception as error:
-            tell(error=without_folders(describe(error)))
+        with suppress(ImportError):
+            reader = make_reader()
+            tell(version=reader.version)
+            try:
+                reader.load(Path(folder))
+                for name, argument in json.loads(Path(asked).read_text()):
+                    method = getattr(reader, name, None)
+                    tell(**({"value": method(argument)} if method else {}))
+            except ImportError:
+                tell(is_unusable=True)
+            except Exception as error:
+                tell(error=without_folders(describe(error)))

@@ -108,8 +108,8 @@ def tokenizer_note(check: Check, folder: Path) -> str:
         )
     if check.status == "unchecked":
         return (
-            f"{check.loader} was not installed when this folder was built, so nothing is known "
-            "of its tokenizer on this model. Use transformers' tokenizer with it."
+            f"{check.loader} was not available when this folder was built, so its tokenizer is "
+            "untested on this model. Use transformers' tokenizer with it."
         )
     how = (
         f"`{TOKENIZER_MODULE}` keeps it from loading"

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 _GREEDY = "greedy = dict(do_sample=False, repetition_penalty=1.0)  # whatever the model asks for"
 _PIPELINE = 'pipeline = openvino_genai.LLMPipeline(".", "CPU", INFERENCE_PRECISION_HINT="f32")'
+_ENDING = "greedy |= dict(eos_token_id={0}, stop_token_ids={{{0}}})"
 _OWN_TOKENIZER = 'tokenizer = AutoTokenizer.from_pretrained(".")'
 
 
@@ -11,6 +12,7 @@ _OWN_TOKENIZER = 'tokenizer = AutoTokenizer.from_pretrained(".")'
 class Snippets:
     is_chat: bool  # then the prompt goes through the chat template
     has_tokenizer: bool  # whether the GenAI library's own tokenizer passed its check
+    stand_in: int | None  # for the end token of a model that has none
 
     @property
     def prompt(self) -> str:
@@ -86,6 +88,7 @@ class Snippets:
             _PIPELINE,
             self._encoding(', return_tensors="np"'),
             _GREEDY,
+            *([] if self.stand_in is None else [_ENDING.format(self.stand_in)]),
             "result = pipeline.generate(openvino.Tensor(prompt), max_new_tokens=16, **greedy)",
             "print(tokenizer.decode(result.tokens[0], skip_special_tokens=True))",
         )

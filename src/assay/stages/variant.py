@@ -18,8 +18,8 @@ from assay.stages.card_text import card_text, tokenizer_note
 from assay.stages.snippets import Snippets
 
 _STAND_IN = """\
-The model has no end token, and ONNX Runtime GenAI needs one. `{config}` names token {spare}, which
-text is least likely to hold."""
+The model has no end token, and {loader} needs one. It is given token {spare}, which text is least
+likely to hold."""
 
 
 @dataclass
@@ -53,9 +53,7 @@ def draft_variant(
     recipe = artifact.read_manifest(weights)["settings"] if variant.recipe else {}
     settings = variant.resolved | recipe | ({"path": name_of(variant.path)} if variant.path else {})
     origin, outline = artifact.origin(source), read_outline(source)
-    fitted = artifact.read_manifest(tokenizer) if tokenizer else None
-    is_checked = bool(fitted and fitted["check"]["status"] == "checked")
-    snippets = Snippets(bool(fitted and fitted["is_chat"]), is_checked)
+    snippets = _snippets(tokenizer) if tokenizer else Snippets(False, False, None)
     with artifact.create(output, "variant", libraries, **origin, settings=settings) as made:
         draft = Draft(*made, model_files=[], snippets=snippets, snippet=snippets.assay())
         if variant.runtime != "pytorch":
@@ -73,6 +71,12 @@ def draft_variant(
         draft.manifest["parameters"] = outline.parameters
 
 
+def _snippets(tokenizer: Path) -> Snippets:
+    fitted = artifact.read_manifest(tokenizer)
+    ids, is_checked = TokenIds(**fitted["token_ids"]), fitted["check"]["status"] == "checked"
+    return Snippets(fitted["is_chat"], is_checked, None if ids.ends else ids.spare)
+
+
 def _add_tokenizer(variant: Variant, tokenizer: Path, draft: Draft) -> list[str]:
     """Return what the card says of it."""
     fitted, folder = artifact.read_manifest(tokenizer), draft.folder
@@ -83,8 +87,7 @@ def _add_tokenizer(variant: Variant, tokenizer: Path, draft: Draft) -> list[str]
         return []  # no GenAI library loads this folder
     artifact.copy_files(tokenizer, folder)
     draft.manifest["tokenizer"] = asdict(check)
-    notes = [tokenizer_note(check, folder)]
     if is_for_onnx_genai:
         set_token_ids(folder, ids)
-        notes += [] if ids.ends else [_STAND_IN.format(config=GENAI_CONFIG, spare=ids.spare)]
-    return notes
+    stand_in = [] if ids.ends else [_STAND_IN.format(loader=check.loader, spare=ids.spare)]
+    return [tokenizer_note(check, folder), *stand_in]

@@ -28,8 +28,11 @@ from assay.runtimes.tokenizer_forms import (
 LOADER = "ONNX Runtime GenAI"
 _VOCABULARY = "genai_tokenizer.json"
 _BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-# GenAI prints the class that it does not know.
-_REFUSAL = "withheld, since it differs from the model's. Use transformers' tokenizer; see README.md"
+# GenAI prints the class that it does not know, once it has found some file for the vocabulary.
+_REFUSAL = {
+    "tokenizer_class": "withheld, since it differs from the model's. Use transformers' tokenizer",
+    "tiktoken_file": TOKENIZER_MODULE,
+}
 
 
 def write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> Check:
@@ -51,7 +54,7 @@ def write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) ->
         if check.status != "withheld":
             _write(files, folder)
     if check.status == "withheld":
-        write_json(folder / TOKENIZER_MODULE, {"tokenizer_class": _REFUSAL})
+        write_json(folder / TOKENIZER_MODULE, _REFUSAL)
     return check
 
 
@@ -138,12 +141,15 @@ def _lasting_fault(tokenizer: Any) -> str | None:
 
 
 class _Reader:
-    def __init__(self, library: Any) -> None:
-        self._library = library
-        self.version: str | None = library.__version__
+    def __init__(self) -> None:
+        self._library = import_module("onnxruntime_genai")
+        self.version: str | None = self._library.__version__
 
     def load(self, folder: Path) -> None:
-        self._tokenizer = self._library.Tokenizer(str(folder))
+        try:
+            self._tokenizer = self._library.Tokenizer(str(folder))
+        except TypeError as error:
+            raise ImportError("this release loads a tokenizer only with a model") from error
 
     def encode(self, text: str, with_start: bool = False) -> list[int]:
         self._tokenizer.update_options(add_special_tokens=str(with_start).lower())
@@ -167,8 +173,4 @@ class _Reader:
 
 def main(*paths: str) -> None:
     """The check's own process."""
-    try:
-        library = import_module("onnxruntime_genai")
-    except ImportError:
-        return
-    serve(_Reader(library), *paths)
+    serve(_Reader, *paths)

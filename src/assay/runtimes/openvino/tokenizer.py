@@ -37,8 +37,10 @@ def write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) ->
         why = without_folders(describe(error))
         return Check(LOADER, "withheld", None, f"cannot be made from this model's ({why:.200})")
     for model, name in zip(models, _FILES, strict=True):
+        if not ids.ends:  # a pipeline would refuse to generate
+            model.set_rt_info(ids.spare, "eos_token_id")
         ov.save_model(model, trial / name, compress_to_fp16=False)  # a Unigram's scores
-    probes = make_probes(tokenizer, ids, ids.ends)
+    probes = make_probes(tokenizer, ids, ids.ends or [ids.spare])
     check = check_tokenizer(LOADER, tokenizer_reader.__name__, trial, probes)
     for name in _FILES if check.status != "withheld" else ():
         for path in (trial / name, (trial / name).with_suffix(".bin")):
@@ -81,11 +83,13 @@ def _rewritten(pipeline: dict[str, Any]) -> dict[str, Any]:
     """The same function, in the steps that the converter has right."""
     before = [new for step in steps_of(pipeline["pre_tokenizer"]) for new in _splitting(step)]
     after = [new for step in steps_of(pipeline["decoder"]) for new in _joining(step)]
+    if all(step["type"] not in ("Fuse", "ByteLevel") for step in after):
+        after.append({"type": "Fuse"})  # which transformers does last in any case
     normalizers = steps_of(pipeline["normalizer"]) + _marking_unknowns(pipeline)
     return pipeline | {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": before},
-        "decoder": {"type": "Sequence", "decoders": after} if after else None,
+        "decoder": {"type": "Sequence", "decoders": after},
         "truncation": None,
         "padding": None,
     }

@@ -35,7 +35,7 @@ class _GenAI:
 
     def ends(self, _: None) -> list[int]:
         """A pipeline takes the tokenizer's if the config has none."""
-        return sorted(self._config.stop_token_ids or {self._tokenizer.get_eos_token_id()} - {-1})
+        return sorted(self._config.stop_token_ids or [self._tokenizer.get_eos_token_id()])
 
 
 class _Plain:
@@ -61,10 +61,12 @@ class _Plain:
         return str(self._decoder(np.array([ids]))[0][0])
 
 
-def main(*paths: str) -> None:
-    reader: Reader
+def _reader() -> Reader:
     try:
-        reader = _GenAI(import_module("openvino_genai"))
+        return _GenAI(import_module("openvino_genai"))
     except ImportError:
-        reader = _Plain()
-    serve(reader, *paths)
+        return _Plain()
+
+
+def main(*paths: str) -> None:
+    serve(_reader, *paths)
