@@ -26,8 +26,8 @@ def leaks(folder, tmp_path_factory):
     ("model", "runtime", "precision", "keys"),
     [
         *(("tied", runtime, "fp32", {}) for runtime in (*BUILT, "pytorch")),
-        *(("", runtime, "fp32", {}) for runtime in (*BUILT, "pytorch")),
-        ("", "onnxruntime", "fp32", {"portable": True}),
+        *(("traced-gpt2", runtime, "fp32", {}) for runtime in (*BUILT, "pytorch")),
+        ("traced-gpt2", "onnxruntime", "fp32", {"portable": True}),
         ("tied", "onnxruntime", "int4", {"method": "gptq"}),
         ("tied", "onnxruntime", "int8", {"method": "dynamic"}),
         ("tied", "openvino", "int8", {"method": "nncf"}),
@@ -40,7 +40,7 @@ def test_a_variant(builds_of, tmp_path_factory, model, runtime, precision, keys)
 
 
 def test_a_traced_graph(builds_of, tmp_path_factory):
-    builds = builds_of("")
+    builds = builds_of("traced-gpt2")
     for folder in (builds.exported(), builds.optimized()):
         assert leaks(folder, tmp_path_factory) == []
 
