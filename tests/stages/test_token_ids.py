@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from itertools import pairwise
 
 import onnxruntime_genai as og
 import openvino_genai
 import pytest
-from cards import card_of, run_snippet
+from cards import card_of, run_snippet, snippet_of
 from transformers import AutoTokenizer, GenerationConfig
 from vocabularies import edit
 
@@ -121,6 +123,16 @@ def test_an_end_token_of_config_json_alone_counts(tmp_path, runtime):
         runtime, "fp32"
     )
     assert run_snippet(folder) == assays_answer(folder) == "OK"
+
+
+@pytest.mark.parametrize("runtime", BUILT)
+def test_an_answer_that_ends_at_once(tmp_path, runtime):
+    model = chain_model(tmp_path / "model")
+    edit(model / "generation_config.json", eos_token_id=LETTERS["O"])
+    code = "import os, sys; os.chdir(sys.argv[1]); exec(sys.argv[2])"  # it may crash
+    folder = Builds(model, tmp_path).variant(runtime, "fp32")
+    command = [sys.executable, "-c", code, folder, snippet_of(folder)]
+    assert "K" not in subprocess.check_output(command, text=True)
 
 
 def test_a_model_without_a_generation_config_gets_one(tmp_path):

@@ -149,6 +149,16 @@ def test_real_tokenizers(tmp_path, name, runtime):
     check_folder(model, Builds(model, tmp_path).variant(runtime, "fp32"), runtime, True)
 
 
+@pytest.mark.parametrize("runtime", BUILT)
+def test_a_tokenizer_that_is_written_in_python(model_with, tmp_path, runtime):
+    model = shutil.copytree(model_with("byte_level"), tmp_path / "model")
+    vocabularies.edit(model / "tokenizer_config.json", tokenizer_class="ByT5Tokenizer")
+    assert not AutoTokenizer.from_pretrained(model).is_fast
+    folder = Builds(model, tmp_path).variant(runtime, "fp32")
+    assert run_snippet(folder) == expected_text(model)
+    check_folder(model, folder, runtime, is_offered=False)
+
+
 def pretend(monkeypatch, folder, runtime, code):
     """Put a module in the loader's place, for the check's process alone."""
     folder.mkdir()

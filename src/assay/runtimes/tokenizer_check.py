@@ -115,7 +115,8 @@ def make_probes(tokenizer: Any, ids: TokenIds, ends: Sequence[int]) -> list[Prob
 
     probes = [Probe("encode", text, encoded(text, False)) for text in texts]
     rows = [probe.expected for probe in probes if probe.expected]
-    if len(tokenizer) < ids.vocabulary:  # a model can generate a row that only pads its table
+    # A model can generate a row that only pads its table. A Python tokenizer may raise for one.
+    if len(tokenizer) < ids.vocabulary and tokenizer.is_fast:
         rows.append([*encoded("a b", False), ids.vocabulary - 1, *encoded("c", False)])
     probes += [Probe("encode_with_start", text, encoded(text, True)) for text in texts]
     for method in ("decode", "stream"):

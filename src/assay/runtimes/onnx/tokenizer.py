@@ -37,6 +37,17 @@ _REFUSAL = {
 
 def write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> Check:
     """Write what GenAI needs beside the source's files, of which `trial` holds a copy."""
+    if tokenizer.is_fast:
+        check = _fitted(tokenizer, ids, trial, folder)
+    else:
+        check = Check(LOADER, "withheld", None, "cannot stand in for one written in Python")
+    if check.status == "withheld":
+        write_json(folder / TOKENIZER_MODULE, _REFUSAL)
+    return check
+
+
+def _fitted(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> Check:
+    """Try the source's files as they are, and then GenAI's own."""
     stated = genai_ids(ids)
     model = {"type": "llama", "vocab_size": ids.vocabulary, "context_length": 1}
     write_json(trial / GENAI_CONFIG, {"model": model | stated})
@@ -45,16 +56,13 @@ def write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) ->
     if check.status == "checked":
         return check
     if fault := _lasting_fault(tokenizer):
-        check = Check(LOADER, "withheld", check.version, fault)
-    else:
-        files = {TOKENIZER_MODULE: _settings(tokenizer), _VOCABULARY: _rewritten(tokenizer)}
-        if check.status == "withheld":
-            _write(files, trial)
-            check = check_tokenizer(LOADER, __name__, trial, probes)
-        if check.status != "withheld":
-            _write(files, folder)
+        return Check(LOADER, "withheld", check.version, fault)
+    files = {TOKENIZER_MODULE: _settings(tokenizer), _VOCABULARY: _rewritten(tokenizer)}
     if check.status == "withheld":
-        write_json(folder / TOKENIZER_MODULE, _REFUSAL)
+        _write(files, trial)
+        check = check_tokenizer(LOADER, __name__, trial, probes)
+    if check.status != "withheld":
+        _write(files, folder)
     return check
 
 
@@ -117,8 +125,6 @@ def _as_split(step: dict[str, Any]) -> dict[str, Any] | None:
 
 def _lasting_fault(tokenizer: Any) -> str | None:
     """What no form makes up for. This is known without GenAI, which may not be installed."""
-    if not tokenizer.is_fast:
-        return "cannot run a tokenizer that is written in Python"
     pipeline = pipeline_of(tokenizer)
     if (kind := pipeline["model"]["type"]) != "BPE":
         return f"does not read this {kind} vocabulary rightly"
