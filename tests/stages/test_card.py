@@ -70,14 +70,12 @@ def test_a_card_names_only_files_that_exist_and_no_side_to_pad_on(builds, runtim
 
 @pytest.fixture
 def card_from(builds, tmp_path):
-    """The card of a model that comes with this one. Its tokenizer is not checked anew."""
+    """The card of a model that comes with this one."""
 
     def make(text):
         model = shutil.copytree(builds.root / "model", tmp_path / "model")
         (model / "README.md").write_bytes(text.encode(errors="surrogateescape"))
-        own = Builds(model, tmp_path)
-        own.tokenizer = builds.tokenizer
-        return card_of(own.variant("pytorch", "fp32"))
+        return card_of(Builds(model, tmp_path).variant("pytorch", "fp32"))
 
     return make
 

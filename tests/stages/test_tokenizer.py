@@ -113,8 +113,8 @@ def check_folder(model, folder, runtime, is_offered):
 def test_each_kind(model_with, tmp_path, kind, runtime):
     model = model_with(kind)
     folder = Builds(model, tmp_path).variant(runtime, "fp32")
-    assert run_snippet(folder) == expected_text(model) != ""
     check_folder(model, folder, runtime, KINDS[kind] or runtime == "openvino")
+    assert run_snippet(folder) == expected_text(model) != ""
 
 
 @pytest.mark.parametrize("runtime", BUILT)
@@ -122,11 +122,11 @@ def test_each_kind(model_with, tmp_path, kind, runtime):
 def test_the_shared_cases(tmp_path, case, runtime):
     model = shared(f"cases/{case}")
     folder = Builds(model, tmp_path).variant(runtime, "fp32")
+    check_folder(model, folder, runtime, CASES[case] or runtime == "openvino")
     expected = "OK" if case == "eos-mismatch" else expected_text(model)
     # transformers replaces a whole run of bytes if one of them is broken, and OpenVINO that one.
     assert run_snippet(folder).partition("\ufffd")[0].startswith(expected.partition("\ufffd")[0])
     assert "\ufffd" in expected or run_snippet(folder) == expected
-    check_folder(model, folder, runtime, CASES[case] or runtime == "openvino")
 
 
 @pytest.mark.network
