@@ -8,9 +8,12 @@ with running(snakemake) as job:
         spare_torch(job.folder("variant"))
 
     from assay.config import Settings
+    from assay.config.answers import Answers
     from assay.stages.answers import write_answers
+    from assay.texts.prompts import report_prompts
 
     folders = job.folder("variant"), job.folder("source")
-    asked = job.settings["prompts"], job.settings["new_tokens"]
+    section = Answers(**{key: job.settings[key] for key in Answers.model_fields})
+    asked = report_prompts(section), section.new_tokens
     how = job.wildcards.device, job.threads, Settings(**job.settings["settings"])
     write_answers(*folders, *asked, *how, job.output)

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from assay.config.answers import Answers
 from assay.config.base import (
     KeyProblem,
     Name,
@@ -13,7 +14,7 @@ from assay.config.base import (
 from assay.config.devices import RUNTIMES_ON, Device, kind_of
 from assay.config.limits import DEFAULT_LIMITS, Limits
 from assay.config.methods import BITS, TRANSFORMS
-from assay.config.sections import Answers, Benchmark, Calibration, Cluster, Model, Parity
+from assay.config.sections import Benchmark, Calibration, Cluster, Model, Parity
 from assay.config.settings import Settings
 from assay.config.variant import Variant
 

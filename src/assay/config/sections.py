@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from assay.config.base import (
     AnyCase,
@@ -15,7 +15,6 @@ from assay.config.base import (
     Several,
     Whole,
     each_once,
-    listed,
 )
 from assay.config.devices import Device, TorchDevice
 from assay.config.limits import Limits
@@ -125,26 +124,6 @@ class Benchmark(Section):
     warmup: Whole = 1
     """Untimed runs before the timed ones."""
     runs: Count = 5
-
-
-def _has_text(prompt: str) -> str:
-    if not prompt.strip():
-        raise ValueError("a prompt is blank. Give it text, or remove it.")
-    return prompt
-
-
-Prompt = Annotated[str, AfterValidator(_has_text)]
-
-
-class Answers(Section):
-    prompts: Annotated[tuple[Prompt, ...], BeforeValidator(listed)] = (
-        "What is the capital of France?",
-        "Explain in two sentences why ice floats on water.",
-        "Write a Python function that reverses a string.",
-    )
-    """What each variant answers in the report. With an empty list, none does."""
-    new_tokens: Count = 48
-    """The most tokens in an answer."""
 
 
 class Cluster(Section):

@@ -8,6 +8,8 @@ from assay.artifact import Record
 from assay.config import Config
 from assay.report.grid import Subject, answering
 from assay.report.rows import Failures, load
+from assay.texts.documents import Document
+from assay.texts.prompts import as_text, report_prompts
 
 _ENDINGS = {"length": "cut at the token limit", "context": "cut at the model's context"}
 
@@ -26,14 +28,15 @@ def replies(config: Config, failures: Failures) -> dict[str, dict[str, list[Repl
     records: dict[str, list[tuple[Subject, Record | str]]] = defaultdict(list)
     for subject in answering(config):
         records[subject.model].append((subject, load(subject.answers, failures)))
+    prompts = report_prompts(config.answers)
     return {
-        model: {prompt: _side_by_side(config, own, prompt) for prompt in config.answers.prompts}
+        model: {as_text(prompt): _side_by_side(config, own, prompt) for prompt in prompts}
         for model, own in records.items()
     }
 
 
 def _side_by_side(
-    config: Config, records: list[tuple[Subject, Record | str]], prompt: str
+    config: Config, records: list[tuple[Subject, Record | str]], prompt: Document
 ) -> list[Reply]:
     answers = [(subject, _answer(subject, record, prompt)) for subject, record in records]
     originals = [
@@ -44,7 +47,7 @@ def _side_by_side(
     return [_reply(subject, found, next(iter(originals), None)) for subject, found in answers]
 
 
-def _answer(subject: Subject, record: Record | str, prompt: str) -> Record | str:
+def _answer(subject: Subject, record: Record | str, prompt: Document) -> Record | str:
     if isinstance(record, str):
         return record
     stale = f"{subject.answers} has no answer to this prompt. Run the workflow again."

@@ -5,6 +5,7 @@ from typing import Any
 
 from assay.config import Config, Recipe
 from assay.config.devices import kind_of
+from assay.texts.prompts import report_prompts
 
 _START = 5.0  # minutes, for imports over a shared file system
 # Minutes for each billion weights.
@@ -39,7 +40,7 @@ def minutes(
     elif kind == "variant" and config.variants[job.variant].transform:
         work = _FIXED["outside"]
     elif kind in ("reference", "parity"):
-        steps = 200 + len(config.answers.prompts) * config.answers.new_tokens
+        steps = 200 + len(report_prompts(config.answers)) * config.answers.new_tokens
         work = 3 + (parity.tokens + 8 * parity.length) * per_token + steps * per_step
     elif kind == "trial":
         grid = config.benchmark

@@ -23,6 +23,7 @@ from assay.report.grid import subjects_of
 from assay.report.page import ASSETS
 from assay.runtimes import RUNTIMES
 from assay.runtimes.foreign import find_graph
+from assay.texts.prompts import report_prompts
 from assay.workflow.fingerprint import fingerprint
 
 SAMPLER = Recipe(method="rtn", bits=8)  # the build that writes the built-in texts
@@ -47,6 +48,7 @@ class Specs:
         recipes = [SAMPLER, *(variant.recipe for variant in config.variants.values())]
         recipes += [recipe.start for recipe in recipes if recipe]
         self.recipes = {recipe.name: recipe for recipe in recipes if recipe}
+        self._asked = _digest(list(map(repr, report_prompts(config.answers))))
         self._sources = {name: self._source(name) for name in config.models}
 
     def source(self, model: str) -> str:
@@ -139,7 +141,7 @@ class Specs:
         asked = self.config.answers.model_dump() | {
             "settings": _chosen(variant, settings, verified)
         }
-        return _spec("answers", asked, self.running(model, variant))
+        return _spec("answers", asked, [*self.running(model, variant), self._asked])
 
     def card(self, model: str, variant: str) -> str:
         config, keys = self.config, self.config.variants[variant]

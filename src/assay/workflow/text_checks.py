@@ -12,6 +12,7 @@ from assay.config.text import read_start, user_path
 from assay.errors import AssayError
 from assay.texts.address import parse_address
 from assay.texts.documents import read_documents
+from assay.texts.prompts import report_prompts
 from assay.texts.tables import READERS, suffix_of
 from assay.workflow.located import at
 
@@ -23,6 +24,8 @@ def check_texts(config: Config, where: str) -> None:
     if config.benchmark.prompt not in BUILT_IN_PROMPTS:
         with at(where, "benchmark.prompt"):
             _check_prompt(config.benchmark.prompt)
+    with at(where, "answers.prompts"):
+        report_prompts(config.answers)
     starts: dict[str, object] = {}
     for purpose, section in config.texts.items():
         if section.text is None:
