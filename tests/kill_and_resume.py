@@ -66,7 +66,8 @@ def kill(project, moment):
 
 def hashes(project):
     """Of every graph, weight and token file, and of anything else in their folders."""
-    folders = ("graphs", "weights", "texts", "variants", "reference", "openvino-tokenizer")
+    folders = ("graphs", "weights", "texts", "variants", "reference")
+    folders += ("tokenizer", "openvino-tokenizer")
     paths = (path for name in folders for path in project.folder.glob(f"results/*/{name}/**/*"))
     return {
         str(path.relative_to(project.folder)): hashlib.sha256(path.read_bytes()).hexdigest()

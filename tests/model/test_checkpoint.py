@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 from assay.errors import AssayError
 from assay.model.checkpoint import Checkpoint
 from assay.model.configuration import read_architecture
-from assay.model.files import special_tokens
 from assay.model.groups import choose_group_size
+from assay.model.token_ids import TokenIds
 from assay.model.tokenizer import load_tokenizer
 
 from tiny import LLAMA3, TEXT
@@ -135,7 +135,8 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model(folder):
 
 def test_several_end_tokens_and_no_pad_token(builds_of):
     source = builds_of("biased").source
-    assert (special_tokens(source, "eos"), special_tokens(source, "pad")) == ([257, 10], [])
+    ids = TokenIds.read(source, 272)
+    assert (ids.ends, ids.pad) == ([257, 10], None)
 
 
 def test_group_sizes(builds_of):

@@ -13,9 +13,10 @@ from assay.config import Config, Recipe
 from assay.errors import AssayError
 from assay.model.checkpoint import Checkpoint
 from assay.model.configuration import read_architecture
-from assay.model.files import special_tokens
 from assay.model.packed import as_gptq
+from assay.model.token_ids import TokenIds
 from assay.model.tokenizer import encode_chat, load_tokenizer, start_tokens
+from assay.model.traced import read_outline
 from assay.quantize.grid import Scheme
 from assay.quantize.rtn import rtn
 from assay.stages.reference import write_reference
@@ -201,7 +202,7 @@ def test_chatglm3s_chat_encodes_each_part_on_its_own(tmp_path):
         role = {"user": 406, "assistant": 407}[message["role"]]
         expected += [role, *pieces.encode("\n"), *pieces.encode(message["content"])]
     assert encode_chat(load_tokenizer(source), CHAT, True) == [*expected, 407]
-    assert special_tokens(source, "eos") == [2, 406, 408]
+    assert TokenIds.read(source, read_outline(source).vocabulary).ends == [2, 406, 408]
 
 
 def test_chatglms_licence_travels_with_a_variant(tmp_path):
@@ -220,7 +221,7 @@ def test_qwens_tokenizer(tmp_path):
     chat = encode_chat(tokenizer, CHAT[:1], True)
     assert (chat[0], chat.count(264)) == (263, 2)
     assert tokenizer.decode(chat).endswith("user\nThe line<|im_end|>\n<|im_start|>assistant\n")
-    assert special_tokens(source, "eos") == [262, 263, 264]
+    assert TokenIds.read(source, read_outline(source).vocabulary).ends == [262, 263, 264]
 
 
 def test_glm4s_tokenizer(tmp_path):

@@ -14,7 +14,8 @@ from assay.config import Config
 from assay.errors import AssayError
 from assay.model.checkpoint import Checkpoint
 from assay.model.configuration import read_architecture
-from assay.model.files import special_tokens
+from assay.model.token_ids import TokenIds
+from assay.model.traced import read_outline
 from assay.workflow.preflight import check_local
 
 from builds import Builds, load
@@ -176,7 +177,7 @@ def test_newer_names_a_head_of_its_own_and_outer_token_ids(tmp_path):
     (folder / "generation_config.json").unlink()
     assert_logits(source := pin(folder, tmp_path), expected)
     assert not Checkpoint(source).outline.tied
-    assert special_tokens(source, "eos") == [257, 9]
+    assert TokenIds.read(source, read_outline(source).vocabulary).ends == [257, 9]
 
 
 def test_a_flat_config_with_mrope(tmp_path):

@@ -116,7 +116,7 @@ def test_the_page_opens_with_the_answer_and_draws_offline(browser, config):
     assert browser.plotted("decode-batch", "data[1].y") == [100, 400]
     assert browser.plotted("decode-batch", "data[1].error_y.array") == [1, 4]
     assert browser.texts(".reply mark")[0] == "Lyon."
-    assert browser.texts(".problems .reason")[0] == "kl_mean 2 is over its limit of 1"
+    assert browser.texts(".problems .reason")[0] == "kl_mean 2 is over its limit of 0.6"
 
     Select(browser.one("#point")).select_by_visible_text("batch 4, sequence 8")
     browser.wait_for_charts()
@@ -216,7 +216,7 @@ def test_many_rows_are_paged_and_all_there_without_scripts(browser, sweep):
     browser.show(config, scripts=False)
     assert browser.all("tbody tr")[122].is_displayed()
     assert browser.one(".pick h3").text == "v38"
-    assert browser.one(".problems .reason").text == "kl_mean 2 is over its limit of 1"
+    assert browser.one(".problems .reason").text == "kl_mean 2 is over its limit of 0.6"
     assert not browser.one("#frontier").is_displayed()
 
 

@@ -78,7 +78,7 @@ def test_no_speedup_across_hardware_or_threads(report, change):
 def test_a_row_over_its_limit_keeps_its_figures(report):
     write_parity(FAST, kl=1.75)
     row = report()
-    assert (row["status"], row["reason"]) == ("over_limit", "kl_mean 1.75 is over its limit of 1")
+    assert (row["status"], row["reason"]) == ("over_limit", "kl_mean 1.75 is over its limit of 0.6")
     assert (row["kl_mean"], row["decode_tokens_per_s"]) == ("1.75", "45")
 
 

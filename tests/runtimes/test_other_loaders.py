@@ -13,8 +13,9 @@ import openvino_genai
 import pytest
 
 from assay.generate.loop import generate
-from assay.model.files import special_tokens
+from assay.model.token_ids import TokenIds
 from assay.model.tokenizer import load_tokenizer
+from assay.model.traced import read_outline
 
 import damage
 from builds import load
@@ -42,7 +43,7 @@ def ours(folder, **chosen):
 
 
 def until_end(folder, answers):
-    ends = special_tokens(folder, "eos")
+    ends = TokenIds.read(folder, read_outline(folder).vocabulary).ends
     return [a[: next((i for i, t in enumerate(a) if t in ends), len(a))] for a in answers]
 
 

@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from cards import card_of, expected_text, only_letters, run_snippet, snippet_of
-from vocabularies import edit
 
 import assay
 from assay.artifact import read_manifest, verify
@@ -20,7 +18,9 @@ from assay.stages.card import write_card
 
 import foreign
 from builds import Builds
+from cards import card_of, expected_text, only_letters, run_snippet, snippet_of
 from tiny import add_start_token, shared, write_model
+from vocabularies import edit
 
 STATIC = {"static": {"context": 64, "window": 16}}
 ROUTES = [

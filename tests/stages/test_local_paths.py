@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from cards import card_of, holds_a_path
 
 from assay import artifact
 from assay.config import Config
@@ -15,6 +14,7 @@ from assay.report.tables import write_report
 
 import foreign
 from builds import BUILT
+from cards import card_of, holds_a_path
 
 
 def leaks(folder, tmp_path_factory):

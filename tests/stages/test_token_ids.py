@@ -9,15 +9,15 @@ from itertools import pairwise
 import onnxruntime_genai as og
 import openvino_genai
 import pytest
-from cards import card_of, run_snippet, snippet_of
 from transformers import AutoTokenizer, GenerationConfig
-from vocabularies import edit
 
 import assay
 
 import foreign
 from builds import BUILT, Builds
+from cards import card_of, run_snippet, snippet_of
 from tiny import BASE, write_model
+from vocabularies import edit
 
 # In the tiny tokenizer, whose template ends with the start token.
 START, END, EXTRA = 256, 257, 258

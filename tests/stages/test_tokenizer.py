@@ -10,8 +10,6 @@ from pathlib import Path
 import onnxruntime_genai as og
 import openvino_genai
 import pytest
-import vocabularies
-from cards import card_of, expected_text, only_letters, run_snippet, snippet_of
 from transformers import AutoTokenizer
 
 from assay.artifact import read_manifest
@@ -19,7 +17,9 @@ from assay.config import Config
 from assay.report.page import write_page
 from assay.report.tables import write_summary
 
+import vocabularies
 from builds import BUILT, Builds
+from cards import card_of, expected_text, only_letters, run_snippet, snippet_of
 from tiny import shared, write_model
 
 # None of these is among the texts that the workflow checks.

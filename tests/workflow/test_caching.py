@@ -4,10 +4,10 @@ import re
 import shutil
 
 import pytest
-from cards import holds_a_path
 
 from assay.report.tables import REPORT_COLUMNS
 
+from cards import holds_a_path
 from project import Project
 
 TABLES = {"summary": 1, "report": 1}

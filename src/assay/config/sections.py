@@ -1,6 +1,5 @@
 """The config's sections, but for its variants."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -18,6 +17,7 @@ from assay.config.base import (
 )
 from assay.config.devices import Device, TorchDevice
 from assay.config.limits import Limits
+from assay.config.local_paths import name_of
 from assay.config.text import user_path
 from assay.config.variant import Precision
 
@@ -58,7 +58,7 @@ class Model(Section):
     @property
     def name(self) -> str:
         """The hub id, or the folder's own name."""
-        return Path(os.path.abspath(self.folder)).name if self.is_local else self.source  # noqa: PTH100
+        return name_of(self.source) if self.is_local else self.source
 
     @property
     def folder(self) -> Path:

@@ -142,13 +142,3 @@ def copy_description(source: Path, folder: Path) -> None:
 def copy_code(source: Path, folder: Path) -> None:
     for path in source.glob(CODE):
         shutil.copyfile(path, folder / path.name)
-
-
-def special_tokens(folder: Path, kind: str) -> list[int]:
-    """The ids of the `bos`, `eos` or `pad` tokens. A model may have none, or several."""
-    for name in ("generation_config.json", "config.json"):
-        if (folder / name).exists():
-            ids = read_json(folder / name).get(f"{kind}_token_id")
-            if ids is not None:
-                return [i for i in (ids if isinstance(ids, list) else [ids]) if i >= 0]
-    return []

@@ -16,6 +16,8 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,%d}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_LETTERS = {byte: 256 + number for number, byte in enumerate(_UNPRINTABLE)}
 # ChatGLM2 and 3 spell the last two without brackets, which would cut them out of ordinary words.
 _CHATGLM = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 _ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
@@ -102,16 +104,15 @@ def _chatglm(path: Path, description: str) -> tuple[Tokenizer, str, Sequence[str
     return _with_start(tokenizer), _CHATGLM2_CHAT, ("</s>",)
 
 
+def byte_level(data: bytes) -> str:
+    """As a byte-level vocabulary spells these bytes."""
+    return data.decode("latin-1").translate(_LETTERS)
+
+
 def _from_ranks(path: Path, digits: int) -> Tokenizer:
     """From tiktoken's file, in which each line has a token's bytes and its id."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    letters = {byte: 256 + number for number, byte in enumerate(others)}
     lines = (line.split() for line in path.read_bytes().splitlines() if line.strip())
-    ids = {
-        base64.b64decode(token, validate=True).decode("latin-1").translate(letters): int(rank)
-        for token, rank in lines
-    }
+    ids = {byte_level(base64.b64decode(token, validate=True)): int(rank) for token, rank in lines}
     if sorted(ids.values()) != list(range(max(len(ids), 256))):
         raise ValueError("some ids are missing")
     merges = _merges(sorted(ids, key=ids.__getitem__))

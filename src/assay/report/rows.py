@@ -6,7 +6,7 @@ from typing import Any
 
 from assay.artifact import ERROR, Record, read_record
 from assay.config import Config
-from assay.config.local_paths import name_of, with_names, without_folders
+from assay.config.local_paths import with_names, without_folders
 from assay.errors import AssayError
 from assay.report.grid import Subject, points, subjects
 from assay.report.limits import breaches
@@ -55,7 +55,7 @@ def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
         "precision": variant.precision,
         "exporter": None if variant.route == "assay" else variant.route,
         "method": variant.quantizer.method if variant.quantizer else None,
-        "source": name_of(model.source) if model.is_local else model.source,
+        "source": model.name,
         "parity_model": config.reference_of(subject.model),
         "runtime_settings": _pairs(_asked(subject)),
         "threads": subject.settings.threads,

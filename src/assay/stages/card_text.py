@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from assay.artifact import TOKENIZER_MODULE
-from assay.model.files import SOURCE_CARD
+from assay.model.files import LICENCES, SOURCE_CARD
 from assay.progress import warn
 from assay.runtimes.tokenizer_check import Check
 
@@ -38,7 +38,7 @@ In this folder, run `{command}`, or:
 Not measured yet. The workflow's `card` rule fills this in.
 """
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", re.DOTALL)
-_TERMS = ("*LICEN[CS]E*", "NOTICE*", "USE_POLICY*", SOURCE_CARD)
+_TERMS = (*LICENCES, SOURCE_CARD)
 
 
 def card_text(

@@ -13,6 +13,8 @@ from assay.model.groups import check_widths, dividing_group_size
 from assay.model.json_file import read_json, write_json
 from assay.model.packed import as_gptq
 from assay.model.packing import IN_CONFIG, SETTINGS, read_packing
+from assay.model.token_ids import TokenIds
+from assay.model.tokenizer import load_tokenizer
 from assay.model.traced import is_traced
 from assay.weights import QuantizedWeight, to_fp16
 
@@ -69,3 +71,4 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
         config |= dict.fromkeys(("dtype", "torch_dtype"), "float16")
         for name, content in (("config.json", config), (SETTINGS, settings)):
             write_json(folder / name, content)
+        TokenIds.read(source, architecture.vocabulary, load_tokenizer(source)).write(folder)

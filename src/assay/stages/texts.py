@@ -9,7 +9,7 @@ from assay.generate.prompts import PROMPTS, Chat
 from assay.generate.sampling import write_samples
 from assay.measure.footprint import sampling_batch
 from assay.model.architecture import Architecture
-from assay.model.files import special_tokens
+from assay.model.token_ids import TokenIds
 from assay.model.tokenizer import check_context, check_vocabulary, encode_chat, load_tokenizer
 from assay.model.traced import read_outline
 from assay.progress import note
@@ -35,7 +35,7 @@ def sample_texts(
     outline, tokenizer = read_outline(source), load_tokenizer(source)
     prompts = [_encode(tokenizer, prompt) for prompt in PROMPTS[purpose]]
     check_vocabulary(prompts, outline)
-    ends = special_tokens(source, "eos")
+    ends = TokenIds.read(source, outline.vocabulary, tokenizer).ends
     check_context(length, outline)
     batch = sampling_batch(outline, length)
     rows: list[list[int]] = []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from assay.errors import AssayError
 from assay.generate.options import Options
-from assay.model.files import special_tokens
+from assay.model.token_ids import TokenIds
 from assay.model.tokenizer import (
     TooLongError,
     check_vocabulary,
@@ -23,7 +23,7 @@ class Codec:
     def __init__(self, folder: Path, is_today: bool = True) -> None:
         """Unless `is_today`, a template that states the date always states the same."""
         self._tokenizer, self._outline = load_tokenizer(folder), read_outline(folder)
-        self._ends = {*special_tokens(folder, "eos"), self._tokenizer.eos_token_id} - {None}
+        self._ends = set(TokenIds.read(folder, self._outline.vocabulary, self._tokenizer).ends)
         self._is_today = is_today
 
     @property

@@ -183,8 +183,7 @@ class Specs:
 
     def _source(self, name: str) -> str:
         model = self.config.models[name]
-        files = local_files(model) if model.is_local else []
-        return _spec("download", model.files, [_stamp(files)])
+        return _spec("download", model.files, [_stamp(local_files(model))])
 
     def running(self, model: str, variant: str) -> list[str]:
         """What decides a measurement of this variant: it, its session, its runtime's version."""
@@ -237,8 +236,8 @@ def _chosen(variant: str, settings: str, known: list[Settings]) -> dict[str, Any
 
 def _stamp(files: Iterable[Path]) -> str:
     """Changes when one of the user's files does, without reading it."""
-    stats = {path.name: path.stat() for path in files if path.exists()}
-    return repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
+    stats = [(path.name, path.stat()) for path in files if path.exists()]
+    return repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
 
 
 def _digest(parts: Sequence[str]) -> str:

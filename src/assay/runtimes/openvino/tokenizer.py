@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from assay.config.local_paths import without_folders
 from assay.errors import describe
+from assay.model.original_tokenizers import byte_level
 from assay.model.token_ids import TokenIds
 from assay.runtimes.openvino import interface, tokenizer_reader
 from assay.runtimes.tokenizer_check import Check, check_tokenizer, make_probes
@@ -126,19 +127,16 @@ def _marking_unknowns(pipeline: dict[str, Any]) -> list[Step]:
 
 def _on_bytes(pipeline: dict[str, Any]) -> dict[str, Any]:
     """Its Unigram has no byte fallback. Over bytes, each byte is a piece of last resort."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    letters = {byte: 256 + number for number, byte in enumerate(others)}  # as ByteLevel has them
     vocab, added = pipeline["model"]["vocab"], {one["content"] for one in pipeline["added_tokens"]}
     pieces, last_resort = dict(vocab), min(score for _, score in vocab) - _UNKNOWN_PENALTY
     fallbacks = {
-        f"<0x{byte:02X}>": (chr(byte).translate(letters), last_resort)
+        f"<0x{byte:02X}>": (byte_level(bytes([byte])), last_resort)
         for byte in range(256)
         if byte > 127 or chr(byte) not in pieces
     }
 
     def spelled(piece: str) -> str:
-        return piece if piece in added else piece.encode().decode("latin-1").translate(letters)
+        return piece if piece in added else byte_level(piece.encode())
 
     vocab = [fallbacks.get(piece) or (spelled(piece), score) for piece, score in vocab]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
