@@ -4,6 +4,7 @@ Arithmetic on shapes has kernels too, so only what is folded on loading is exemp
 """
 
 import json
+import re
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from onnx import TensorProto, helper
 from assay.runtimes.onnx import interface
 
 from cuda_kernels import KERNELS, OPSET, RELEASE, TYPES, VENDOR_SIGNATURES
+from tiny import ROOT
 
 LIST_KERNELS = """
 import json
@@ -87,8 +89,9 @@ def graph_of(builds, precision, activations="fp16", file=interface.MODEL):
     return onnx.load(folder / file, load_external_data=False)
 
 
-def test_the_table_is_of_the_installed_release():
-    assert ort.__version__ == RELEASE
+def test_the_table_is_of_the_release_that_cuda_jobs_get():
+    assert f"onnxruntime=={RELEASE}\n" in (ROOT / "envs/constraints.txt").read_text()
+    assert re.search(rf"onnxruntime-gpu\S*=={RELEASE}\b", (ROOT / "envs/cuda.yaml").read_text())
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
