@@ -26,6 +26,10 @@ def pin(source, tmp_path, **keys):
     return tmp_path / "source"
 
 
+def warnings_in(capsys):
+    return [line for line in capsys.readouterr().out.splitlines() if line.startswith("warning")]
+
+
 def logits_of(model, row=ROW):
     with torch.no_grad():
         return model.eval()(input_ids=torch.tensor([row])).logits[0].numpy()
@@ -75,6 +79,12 @@ def write_adapter(
     return after
 
 
+def merge_beside(base, adapter):
+    """As a training script does that saves the merged model into the adapter's folder."""
+    model = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
+    model.merge_and_unload().save_pretrained(adapter)
+
+
 def write_wrapper(folder, kind, text, **keys):
     """Returns the wrapper's own logits."""
     text = BASE | {"tie_word_embeddings": False, "head_dim": 32, "pad_token_id": 0} | text
@@ -88,4 +98,6 @@ def write_wrapper(folder, kind, text, **keys):
         weight.data += 0.08 * torch.randn(weight.shape)
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
+    if "qwen2" in config.text_config.model_type:  # the one class that transformers takes for it
+        edit_json(folder / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
     return logits_of(model)

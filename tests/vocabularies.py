@@ -175,11 +175,11 @@ def sentencepiece_resaved(folder):
     tokenizer.save_pretrained(folder)
 
 
-def _unigram(folder, byte_fallback):
+def _unigram(folder, byte_fallback, unknown=0):
     pieces = list(json.loads(_bpe(pre.Metaspace(), size=150).to_str())["model"]["vocab"])
     pieces += BYTES * byte_fallback
     scores = [(piece, -2 - (n * 0.618) % 5) for n, piece in enumerate(pieces)]
-    core = Tokenizer(models.Unigram(scores, 0, byte_fallback))
+    core = Tokenizer(models.Unigram(scores, unknown, byte_fallback))
     core.add_special_tokens(SPECIAL)
     core.pre_tokenizer = pre.Metaspace(prepend_scheme="first")
     core.decoder = decoders.Sequence(_SPACES) if byte_fallback else decoders.Metaspace()
@@ -192,6 +192,18 @@ def unigram(folder):
 
 def unigram_without_bytes(folder):
     _unigram(folder, byte_fallback=False)
+
+
+def unigram_without_unknown(folder):
+    _unigram(folder, byte_fallback=False, unknown=None)
+
+
+def words_without_unknown(folder):
+    core = Tokenizer(models.WordLevel())
+    core.pre_tokenizer = pre.Whitespace()
+    keys = {"special_tokens": SPECIAL[1:], "show_progress": False}
+    core.train_from_iterator(CORPUS, trainers.WordLevelTrainer(**keys))
+    _save(folder, core, unk_token=None)
 
 
 def with_tokenizer(model, write, folder):

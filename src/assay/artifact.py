@@ -18,10 +18,11 @@ from assay.errors import AssayError
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CARD = "README.md"  # a variant's is finished once it is measured, so its manifest leaves it out
+BASE_CARD = "README.base.md"  # that of an adapter's base
 GENAI_CONFIG = "genai_config.json"
 TOKENIZER_MODULE = "tokenizer_module.json"  # ONNX Runtime GenAI's own settings for the tokenizer
 # These are for people and for other loaders. They decide no result, so they may be edited.
-_EDITABLE = (CARD, "README.source.md", GENAI_CONFIG, TOKENIZER_MODULE)
+_EDITABLE = (CARD, "README.source.md", BASE_CARD, GENAI_CONFIG, TOKENIZER_MODULE)
 
 _CHECKSUM = "checksum"  # a manifest's own
 ERROR = "error"  # in the record of a job that failed, and yet had to leave one

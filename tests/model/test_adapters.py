@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from assay.artifact import read_manifest
+from assay.artifact import read_manifest, verify
 from assay.config import Config, Model
 from assay.errors import AssayError
 from assay.model import files
@@ -20,6 +21,7 @@ from assay.stages.tokens import LOGITS, read_tokens
 from assay.workflow.preflight import check_local
 
 from builds import Builds, load
+from cards import card_of
 from hub import holding
 from sources import (
     ROW,
@@ -27,8 +29,10 @@ from sources import (
     edit_json,
     edit_tensors,
     logits_of,
+    merge_beside,
     pin,
     rename,
+    warnings_in,
     write_adapter,
     write_wrapper,
 )
@@ -46,6 +50,8 @@ KINDS = {
         {"rank_pattern": {"layers.1.mlp.down_proj": 8}, "alpha_pattern": {"q_proj": 3}},
     ),
     "some-layers": ("tied", {"layers_to_transform": [1]}),
+    "excluded-layer": ("tied", {"exclude_modules": ["layers.1.mlp.down_proj"]}),
+    "saved-layer": ("tied", {"modules_to_save": ["layers.1.mlp"]}),
     "regex": ("tied", {"target_modules": r".*\.0\.mlp\.(gate|up)_proj"}),
     "pissa": ("tied", {"init_lora_weights": "pissa"}),
     "olora": ("tied", {"init_lora_weights": "olora"}),
@@ -162,6 +168,56 @@ def test_a_pickled_adapter_beside_its_base(base, adapter, tmp_path):
     assert_logits(pin(base, tmp_path), expected)
 
 
+def test_an_adapter_beside_merged_weights_is_applied_once(base, adapter, tmp_path, capsys):
+    expected = write_adapter(base, adapter)
+    merge_beside(base, adapter)
+    assert_logits(pin(adapter, tmp_path), expected)
+    assert not warnings_in(capsys)
+    assert base / "model.safetensors" in files.local_files(Model(source=str(adapter)))
+
+
+@pytest.mark.parametrize("named", [".", "../base", "../empty", "/gone", "a/base"])
+def test_the_weights_beside_an_adapter_come_with_a_warning(base, adapter, tmp_path, capsys, named):
+    expected = write_adapter(base, base, named=named)
+    shutil.copytree(base, adapter)  # so that ../base has this adapter too
+    (tmp_path / "empty").mkdir()
+    assert_logits(pin(adapter, tmp_path), expected)
+    (warning,) = warnings_in(capsys)
+    assert "is merged into the weights beside it" in warning
+    assert_logits(pin(adapter, tmp_path, base=str(adapter)), expected)
+    assert not warnings_in(capsys)
+
+
+def test_an_adapter_in_a_subfolder_is_named(base, tmp_path, capsys):
+    expected = write_adapter(base, base / "lora")
+    pin(base, tmp_path)
+    (warning,) = warnings_in(capsys)
+    assert "base is built without the adapter in its folder lora" in warning
+    assert_logits(pin(base / "lora", tmp_path), expected)
+    assert not warnings_in(capsys)
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora", "ia3", "loha", "conv1d", "experts"])
+def test_an_adapter_that_lacks_a_layer(builds_of, adapter, tmp_path, kind):
+    name, keys = KINDS[kind]
+    write_adapter(builds_of(name).root / "model", adapter, **keys)
+    lost = ".1.mlp.experts." if kind == "experts" else ".1."
+    edit_tensors(adapter / WEIGHTS, lambda ts: {n: t for n, t in ts.items() if lost not in n})
+    with pytest.raises(AssayError, match=r"has no factors for \w+\.\w+\.1\..*its config targets"):
+        pin(adapter, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tied", "traced-gpt2"])
+def test_a_stored_layer_that_the_model_leaves_out_needs_no_factors(builds_of, tmp_path, name):
+    base = shutil.copytree(builds_of(name).root / "model", tmp_path / "base")
+    edit_tensors(
+        base / "model.safetensors",
+        lambda ts: ts | {n.replace(".1.", ".7."): t.clone() for n, t in ts.items()},
+    )
+    expected = write_adapter(base, adapter := tmp_path / "adapter", target_modules="all-linear")
+    assert_logits(pin(adapter, tmp_path), expected)
+
+
 @pytest.mark.parametrize("named", ["../base", "base", "/gone/base"])
 def test_where_a_base_is_found(base, tmp_path, monkeypatch, named):
     monkeypatch.chdir(tmp_path)
@@ -214,7 +270,7 @@ def test_an_adapter_of_a_model_with_names_of_its_own(adapter, tmp_path):
     state = {f"base_model.model.{path}.{name}.weight": t for name, t in factors.items()}
     torch.save(state, adapter / "adapter_model.bin")
     (adapter / CONFIG).write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
-    edit_json(adapter / CONFIG, target_modules=["query_key_value"])
+    edit_json(adapter / CONFIG, target_modules=["query_key_value"], layers_to_transform=[0])
     merged, name = Checkpoint(pin(adapter, tmp_path, base=str(base))), "model.layers.0.self_attn"
     query = merged.floats(f"{name}.q_proj.weight") - plain.floats(f"{name}.q_proj.weight")
     np.testing.assert_allclose(query, (up @ down)[: len(query)], atol=1e-5)
@@ -239,6 +295,20 @@ def test_its_own_tokenizer_template_and_papers(base, adapter, tmp_path):
     assert {p.read_text() for p in source.glob("LICENSE*")} == {
         (folder / "LICENSE").read_text() for folder in (base, adapter)
     }
+
+
+def test_a_card_has_the_licences_of_the_adapter_and_its_base(base, adapter, tmp_path):
+    write_adapter(base, adapter)
+    (adapter / "README.md").write_text("---\nlicense: mit\n---\n")
+    terms = {"license_name": "research", "license_link": "https://example.com/terms"}
+    (base / "README.md").write_text(text := f"---\nlicense: other\n{yaml.safe_dump(terms)}---\n")
+    card = card_of(folder := Builds(adapter, tmp_path).variant("onnxruntime", "fp32"))
+    stated = yaml.safe_load(card.split("---\n")[1])
+    assert stated == stated | terms | {"license": ["mit", "other"]}
+    assert "of its base apply: see `LICENSE`, `README.base.md`, `README.source.md`." in card
+    assert (folder / "README.base.md").read_text() == text
+    (folder / "README.base.md").write_text("My own words.\n")
+    verify(folder)
 
 
 def test_no_file_holds_a_local_path(base, adapter, tmp_path):
@@ -303,6 +373,7 @@ def with_base(**keys):
         (configured(alora_invocation_tokens=[1]), "with alora_invocation_tokens cannot be"),
         (configured(layer_replication=[[0, 2]]), "with layer_replication cannot be"),
         (configured(init_lora_weights="loftq"), "loftq changed the base"),
+        (configured(init_lora_weights="pissa_niter_4"), "pissa_niter_4 changed the base"),
         (configured(base_model_name_or_path=None), "names no base. Give the model a key base"),
         (configured(base_model_name_or_path="/gone"), "its base /gone is neither a folder"),
         (configured(base_model_name_or_path="."), "is its own base"),
@@ -337,6 +408,11 @@ def test_what_the_config_shows_is_refused_before_any_job(base, adapter, damage, 
         (configured(target_modules=["k_proj"]), "peft cannot merge model.layers.0"),
         (configured(use_dora=True), "lacks .*lora_magnitude_vector"),
         (lambda _, base: write_model(base, intermediate_size=64), "size mismatch"),
+        (lambda _, base: write_model(base, num_hidden_layers=3), "no factors for model.layers.2"),
+        (
+            lambda adapter, base: write_adapter(base, adapter, lora_bias=True),
+            "has lora_bias, and its base has no bias in model.layers.0",
+        ),
     ],
 )
 def test_an_adapter_that_does_not_fit_is_never_the_base(base, adapter, tmp_path, damage, message):

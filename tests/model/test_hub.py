@@ -13,7 +13,7 @@ from assay.artifact import read_manifest
 from assay.model.checkpoint import Checkpoint
 
 from hub import CODE, COMMIT, TOKEN, UNWANTED, files_of, holding, serving
-from sources import assert_logits, write_adapter
+from sources import assert_logits, merge_beside, write_adapter
 from tiny import shared
 
 SCRIPT = """
@@ -198,14 +198,50 @@ AutoModelForCausalLM.from_pretrained("a/tiny"), AutoTokenizer.from_pretrained("a
         assert "tiny: DownloadError" in run(IN_TURN, "tiny", HF_HUB_OFFLINE="1")[0]
 
 
+def test_what_an_offline_cache_may_lack(builds, tmp_path):
+    script = """
+from huggingface_hub import hf_hub_download, snapshot_download
+snapshot_download("a/cut", ignore_patterns="*.jinja")
+snapshot_download("a/spare", ignore_patterns="chat_template.json")
+snapshot_download("a/needed", ignore_patterns="chat_template.json")
+for name in sys.argv[1:]:
+    hf_hub_download("a/unlisted", name)
+"""
+    files, template = files_of(builds.root / "model"), {"chat_template.json": b"{}"}
+    plain = {name: content for name, content in files.items() if name != "chat_template.jinja"}
+    others = {"a/spare": files | template, "a/needed": plain | template}
+    with serving(files, tmp_path, others=others) as run:
+        run(script, *plain)
+        output = run(IN_TURN, "cut", "spare", "needed", "unlisted", HF_HUB_OFFLINE="1")[0]
+    for name in ("cut", "needed"):
+        assert f"{name}: DownloadError: a/{name} is not whole in the cache" in output
+    assert (tmp_path / "spare/chat_template.jinja").exists()
+    assert output.count("has no chat template") == 1
+    assert "the cache has no chat template of a/unlisted, and no list" in output
+    assert (tmp_path / "unlisted").exists()
+
+
+def test_an_adapter_beside_merged_weights_takes_its_base_from_the_hub(builds, tmp_path):
+    expected = write_adapter(base := builds.root / "model", tmp_path / "trained", named="a/base")
+    merge_beside(base, tmp_path / "trained")
+    failing, others = {"/a/base/": 503}, {"a/merged": files_of(tmp_path / "trained")}
+    with serving(files_of(base), tmp_path, failing=failing, others=others) as run:
+        assert "merged: DownloadError: the adapter's base: a/base" in run(IN_TURN, "merged")[0]
+        failing.clear()
+        run(IN_TURN, "merged")
+    assert_logits(tmp_path / "merged", expected)
+
+
 def test_adapters_and_what_is_no_model_on_the_hub(builds, tmp_path):
     base = files_of(builds.root / "model")
     expected = write_adapter(builds.root / "model", tmp_path / "trained", named="a/base")
     adapter = files_of(tmp_path / "trained")
     mlx = json.loads(base["config.json"]) | {"quantization": {"bits": 4, "group_size": 64}}
+    orphan = adapter | {CONFIG: adapter[CONFIG].replace(b"a/base", b"a/unknown")}
     others = {
         "a/alone": adapter,
-        "a/orphan": adapter | {CONFIG: adapter[CONFIG].replace(b"a/base", b"a/unknown")},
+        "a/orphan": orphan,
+        "a/moved": base | orphan,
         "a/beside": base | adapter | {"additional_chat_templates/tools.jinja": b"tools"},
         "a/gguf": {"config.json": b'{"model_type": "llama"}', "tiny.Q4_0.gguf": b"GGUF"},
         "a/trainer": {f"checkpoint-20/{name}": content for name, content in base.items()},
@@ -215,12 +251,15 @@ def test_adapters_and_what_is_no_model_on_the_hub(builds, tmp_path):
     with serving(base, tmp_path, others=others) as run:
         output, fetched = run(IN_TURN, "gguf", "trainer", "mlx", "orphan")
         assert not [name for name in fetched if name.endswith((".safetensors", ".gguf"))]
-        run(script, "alone", "beside")
+        warned = run(script, "alone", "beside", "moved")[0]
+    assert warned.count("the weights beside it") == 1
+    assert "the adapter in a/moved is merged into the weights beside it" in warned
     assert "a/gguf has no safetensors, only GGUF files such as tiny.Q4_0.gguf" in output
     assert "a/trainer is a Trainer's output folder, with the checkpoints checkpoint-20" in output
     assert "is quantized with MLX" in output
     assert "the adapter's base: a/unknown is neither a folder nor a model" in output
-    for name, named in {"alone": "a/base", "beside": "a/beside", "local": "a/base"}.items():
+    bases = dict.fromkeys(("alone", "beside", "local"), "a/base") | {"moved": "a/moved"}
+    for name, named in bases.items():
         assert_logits(tmp_path / name, expected)
         assert read_manifest(tmp_path / name)["bases"] == [{"source": named, "revision": COMMIT}]
     assert AutoTokenizer.from_pretrained(tmp_path / "beside").chat_template["tools"] == "tools"

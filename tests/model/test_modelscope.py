@@ -16,13 +16,21 @@ import pytest
 from assay.artifact import read_manifest
 from assay.config import Model
 from assay.errors import AssayError, DownloadError, redact
-from assay.model.hub import fetch, fetch_config
+from assay.model.hub import Source, fetch_config
+from assay.model.lineage import NotOnHubError
 from assay.stages.download import download
 
 from hub import CODE, COMMIT, UNWANTED, files_of, holding
 
 OLD = "abcdef0123" * 4
 TOKEN = "5ec2e700-1111-2222-3333-444455556666"  # of the older kind, without a prefix
+
+
+def fetch(model):
+    """The folder with the model's own files, and the commit that they come from."""
+    source = Source(model)
+    source.fetch()
+    return source.parts[0].folder, source.commit(source.parts[0])
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -194,8 +202,8 @@ def test_a_hub_that_is_down_leaves_what_is_cached(hub, capsys):
     ("keys", "kind", "message"),
     [
         ({"source": "a/gated"}, AssayError, "a/gated is gated or private on ModelScope"),
-        ({"source": "a/unknown"}, AssayError, "neither a folder nor a model on ModelScope"),
-        ({"source": "tiny"}, AssayError, "neither a folder nor a model on ModelScope"),
+        ({"source": "a/unknown"}, NotOnHubError, "neither a folder nor a model on ModelScope"),
+        ({"source": "tiny"}, NotOnHubError, "neither a folder nor a model on ModelScope"),
         ({"revision": "main"}, AssayError, "a/tiny has no revision 'main'"),
         ({"revision": "f" * 40}, AssayError, "a/tiny has no revision 'ffff"),
         ({"source": "a/portal"}, DownloadError, "Check the network and MODELSCOPE_ENDPOINT"),

@@ -18,6 +18,7 @@ from assay.model.token_ids import TokenIds
 from assay.model.traced import read_outline
 from assay.workflow.preflight import check_local
 
+import vocabularies
 from builds import Builds, load
 from hub import holding
 from sources import (
@@ -28,6 +29,7 @@ from sources import (
     logits_of,
     pin,
     rename,
+    warnings_in,
     write_wrapper,
 )
 from tiny import oracle, shared
@@ -60,10 +62,6 @@ def built_logits(source, tmp_path, runtime="onnxruntime"):
     return load(Builds(source, tmp_path).variant(runtime, "fp32")).feed_all([ROW])[0]
 
 
-def warnings_in(capsys):
-    return [line for line in capsys.readouterr().out.splitlines() if line.startswith("warning")]
-
-
 @pytest.mark.parametrize("name", ["tied", "phi3", "traced-gpt2"])
 @pytest.mark.parametrize(
     "new_name",
@@ -92,11 +90,22 @@ def test_a_decoder_without_its_tied_head(copy_of, tmp_path, name, prefix, kind):
     assert json.loads((source / "config.json").read_text()) == config
 
 
-def test_a_decoder_without_a_head_that_it_needs(copy_of, tmp_path):
-    rename((folder := copy_of("tied")) / WEIGHTS, lambda name: name.removeprefix("model."))
-    edit_json(folder / "config.json", architectures=["LlamaModel"], tie_word_embeddings=False)
-    with pytest.raises(AssayError, match=rf"{folder}: the tensor lm_head.weight is missing"):
+@pytest.mark.parametrize(
+    ("name", "prefix", "kind"),
+    [("tied", "model.", "LlamaModel"), ("traced-gpt2", "transformer.", "GPT2Model")],
+)
+def test_a_decoder_without_a_head_that_it_needs(copy_of, tmp_path, name, prefix, kind):
+    rename((folder := copy_of(name)) / WEIGHTS, lambda name: name.removeprefix(prefix))
+    edit_json(folder / "config.json", architectures=[kind], tie_word_embeddings=False)
+    with pytest.raises(AssayError, match=r"lm_head.weight is missing.* without its output head"):
         pin(folder, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tied", "phi3", "traced-mixtral"])
+def test_the_prefix_of_a_lightning_module(copy_of, tmp_path, name):
+    (expected,) = oracle(folder := copy_of(name), [ROW])
+    rename(folder / WEIGHTS, "model.{}".format)
+    assert_logits(pin(folder, tmp_path), expected)
 
 
 def test_a_peft_model_that_was_saved_whole(copy_of, tmp_path):
@@ -212,6 +221,37 @@ def test_a_processors_template(tmp_path, content):
     assert tokenizer.apply_chat_template(chat, tokenize=False) == "[user]Hi"
 
 
+def wrapper_with(folder, kind, text, write, tokenizer_class):
+    write_wrapper(folder, kind, {"model_type": text})
+    write(folder)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class=tokenizer_class)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "write", "tokenizer_class"),
+    [
+        ("llava", "llama", vocabularies.prepending, "LlamaTokenizer"),
+        ("llava", "llama", vocabularies.digits, "GPT2Tokenizer"),
+        ("llava_next", "mistral", vocabularies.prepending, "LlamaTokenizer"),
+    ],
+)
+def test_a_wrappers_tokenizer_keeps_its_ids(tmp_path, kind, text, write, tokenizer_class):
+    folder = wrapper_with(tmp_path / "model", kind, text, write, tokenizer_class)
+    theirs, ours = map(AutoTokenizer.from_pretrained, (folder, pin(folder, tmp_path)))
+    texts = [" the  fox</s>the end", "<s> line 12345 isn't", "Hello"]
+    assert ours(texts)["input_ids"] == theirs(texts)["input_ids"]
+    assert ours.special_tokens_map == theirs.special_tokens_map
+    assert ours.chat_template == theirs.chat_template
+
+
+def test_a_wrappers_tokenizer_that_cannot_be_kept(tmp_path):
+    write = vocabularies.digits
+    folder = wrapper_with(tmp_path / "model", "internvl", "qwen2", write, "GPT2Tokenizer")
+    with pytest.raises(AssayError, match="as Qwen2Tokenizer, which gives other ids"):
+        pin(folder, tmp_path)
+
+
 def test_named_templates_reach_a_variant(copy_of, tmp_path):
     ((folder := copy_of("tied")) / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
@@ -234,6 +274,40 @@ def test_no_file_holds_a_local_path(copy_of, tmp_path):
     assert AutoTokenizer.from_pretrained(source).eos_token == "</s>"
 
 
+def test_no_file_holds_a_path_of_the_machine_that_trained_it(copy_of, tmp_path):
+    folder, home = copy_of("tied"), "/home/alice/my runs"
+    keys = {"tower": f"{home}/clip", "merged": [{"from": r"C:\alice\a"}], "marker": "/think"}
+    edit_json(folder / "config.json", **keys, auto_map={"AutoThing": f"{home}/m--code.Thing"})
+    edit_json(folder / "generation_config.json", stop_strings=["/a/b"])
+    (folder / "README.md").write_text(
+        f"---\nbase_model:\n- {home}/one\n- {home}/two\ndatasets: [{home}/data]\n---\n"
+        f"From [{home}/three](https://huggingface.co/{home}/three), {home}/two, {home}/clip, "
+        "https://huggingface.co//home/alice/four and [a/b](https://huggingface.co/a/b)."
+    )
+    source = pin(folder, tmp_path)
+    assert not holding("alice", source)
+    assert (source / "README.md").read_text() == (
+        "---\nbase_model:\n- one\n- two\ndatasets: [data]\n---\n"
+        "From three, two, clip, four and [a/b](https://huggingface.co/a/b)."
+    )
+    config = json.loads((source / "config.json").read_text())
+    assert [config[key] for key in keys] == ["clip", [{"from": "a"}], "/think"]
+    assert config["auto_map"] == {"AutoThing": "code.Thing"}
+    assert holding('"/a/b"', source) == [source / "generation_config.json"]
+
+
+DENSE = {"sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}}
+
+
+@pytest.mark.parametrize("name", ["tied", "traced-gpt2"])
+@pytest.mark.parametrize("key", ["compression_config", "quantization_config"])
+def test_pruned_weights_that_are_stored_as_floats(copy_of, tmp_path, name, key):
+    (expected,) = oracle(folder := copy_of(name), [ROW])
+    edit_json(folder / "config.json", **{key: DENSE | {"quant_method": "compressed-tensors"}})
+    preflight(folder)
+    assert_logits(pin(folder, tmp_path), expected)
+
+
 @pytest.mark.parametrize("name", ["tied", "traced-gpt2"])
 @pytest.mark.parametrize(
     ("keys", "tool"),
@@ -246,6 +320,8 @@ def test_no_file_holds_a_local_path(copy_of, tmp_path):
         ({"quantization_config": {"quant_algo": "FP8"}}, "Model Optimizer"),
         ({"quantization_config": {"nbits": 2}}, "a method that it does not name"),
         ({"compression_config": {"format": "int-quantized"}}, "compressed-tensors"),
+        ({"compression_config": DENSE | {"config_groups": {"a": {}}}}, "compressed-tensors"),
+        ({"compression_config": {"sparsity_config": {"format": "bitmask"}}}, "compressed-tensors"),
     ],
 )
 def test_other_quantized_layouts_are_refused_by_name(copy_of, name, keys, tool):

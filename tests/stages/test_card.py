@@ -96,7 +96,8 @@ OTHER = {"license": "other", "license_name": "qwen-research"}
                 ("https://example.com/terms", {"license_link": "https://example.com/terms"}),
                 ("LICENSE", {"license_link": "LICENSE"}),
                 ("TERMS.pdf", {}),
-                ("/home/me/LICENSE", {}),
+                ("/home/me/LICENSE", {"license_link": "LICENSE"}),
+                ("/home/me/TERMS.pdf", {}),
                 ("javascript:alert(1)", {}),
             ]
         ),

@@ -12,6 +12,7 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 import assay
+from assay.model.token_ids import TokenIds
 
 import foreign
 from builds import BUILT, Builds
@@ -123,6 +124,23 @@ def test_an_end_token_of_config_json_alone_counts(tmp_path, runtime):
         runtime, "fp32"
     )
     assert run_snippet(folder) == assays_answer(folder) == "OK"
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_an_ordinary_token_in_config_json_ends_nothing(tmp_path, runtime):
+    model = chain_model(tmp_path / "model", END)
+    edit(model / "config.json", eos_token_id=LETTERS["K"])
+    folder = Builds(model, tmp_path).variant(runtime, "fp32")
+    assert run_snippet(folder) == assays_answer(folder) == "OK"
+    assert ids_in(folder)["generation_config.json", "eos_token_id"] == [END]
+
+
+def test_config_json_counts_where_the_generation_config_names_no_end(tmp_path):
+    model = chain_model(tmp_path / "model")
+    edit(model / "config.json", eos_token_id=LETTERS["x"])
+    edit(model / "generation_config.json", eos_token_id=None)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    assert TokenIds.read(model, BASE["vocab_size"], tokenizer).ends == [LETTERS["x"], END]
 
 
 @pytest.mark.parametrize("runtime", BUILT)

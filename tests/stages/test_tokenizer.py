@@ -159,6 +159,13 @@ def test_a_tokenizer_that_is_written_in_python(model_with, tmp_path, runtime):
     check_folder(model, folder, runtime, is_offered=False)
 
 
+@pytest.mark.parametrize("runtime", BUILT)
+@pytest.mark.parametrize("kind", ["unigram_without_unknown", "words_without_unknown"])
+def test_a_tokenizer_that_cannot_encode_every_text(model_with, tmp_path, kind, runtime):
+    folder = Builds(model_with(kind), tmp_path).variant(runtime, "fp32")
+    assert read_manifest(folder)["tokenizer"]["status"] in ("checked", "withheld")
+
+
 def pretend(monkeypatch, folder, runtime, code):
     """Put a module in the loader's place, for the check's process alone."""
     folder.mkdir()

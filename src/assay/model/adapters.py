@@ -8,7 +8,7 @@ import copy
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 from peft import PeftConfig, TrainableTokensConfig, inject_adapter_in_model
 from peft import set_peft_model_state_dict as load_adapter
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -44,6 +44,7 @@ _FACTOR = re.compile(
 )
 _HOLDERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.)")
 _ADAPTER_NAME = re.compile(r"\.default(?=\.|$)")
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")  # of a layer or an expert
 _TOKEN_ROWS = "token_adapter."  # trainable tokens beside a LoRA
 _NOT_FOR_ONE_LAYER = (
     "modules_to_save",
@@ -55,8 +56,13 @@ _TYPE_KEYS = ("dtype", "torch_dtype")
 _WRONG_BASE = "Give the model a key base, with the model that the adapter was trained on."
 
 
-def merge_adapters(base: Tensors, parts: Sequence[Part], folder: Path, own_code: bool) -> Tensors:
-    """`parts` start with the innermost. `folder` has the base's config, which becomes theirs."""
+def merge_adapters(
+    base: Tensors, parts: Sequence[Part], folder: Path, own_code: bool, unused: Collection[str]
+) -> Tensors:
+    """`parts` start with the innermost. `folder` has the base's config, which becomes theirs.
+
+    `unused` are the base's tensors that no layer reads, unless it is traced.
+    """
     config, adapters = read_json(folder / "config.json"), [_Adapter(part) for part in parts]
     if is_traced(folder):
         model = hollow_model(folder, own_code)
@@ -64,6 +70,7 @@ def merge_adapters(base: Tensors, parts: Sequence[Part], folder: Path, own_code:
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         embedding, head = (path_of(model, table) for table in ends)
         is_tied = bool(getattr(model.config, TIED, False))
+        unused = base.shapes.keys() - model.state_dict().keys()
     else:
         original = ORIGINALS.get(config.get(CONVERTED_FROM, ""))
         theirs = {ours: name for name, ours in original.ends.items()} if original else {}
@@ -71,7 +78,9 @@ def merge_adapters(base: Tensors, parts: Sequence[Part], folder: Path, own_code:
         model, is_tied = nn.Module(), read_architecture(folder).tied
     was_tied, rows = is_tied, base.shapes.get(f"{embedding}.weight")
     for adapter in adapters:
-        base = merged = _Merged(base, adapter, model, (embedding, head), is_tied)
+        merged = _Merged(base, adapter, model, (embedding, head), is_tied)
+        adapter.check_whole(base.shapes.keys() - set(unused))
+        base = merged
         is_tied = merged.is_tied
     changes: dict[str, Any] = {TIED: is_tied} if is_tied != was_tied else {}
     if (shape := base.shapes.get(f"{embedding}.weight")) and shape != rows:
@@ -120,6 +129,32 @@ class _Adapter:
         if isinstance(rows, dict):
             return next((own for end, own in rows.items() if path.endswith(end)), None)
         return rows
+
+    def check_whole(self, tensors: Collection[str]) -> None:
+        """A module that has factors in one layer has them in each that the config targets."""
+        modules = _modules(tensors)
+        found = {_find(path, modules): path for path, factors in self.factors.items() if factors}
+        examples = {_INDEX.sub("#", module): path for module, path in found.items() if module}
+        for name in sorted(tensors):
+            module, _, leaf = name.rpartition(".")
+            if module not in found and (example := examples.get(_INDEX.sub("#", module))):
+                path = _INDEX.sub("{}", example).format(*_INDEX.findall(module))
+                if self._targets(path, leaf):
+                    raise AssayError(
+                        f"{self.source} has no factors for {path}, which its config targets. Its "
+                        "file is incomplete, or its base has more layers than it was trained on. "
+                        "Save the adapter again, or name the right model under base."
+                    )
+
+    def _targets(self, path: str, leaf: str) -> bool:
+        config = copy.copy(self.config)
+        parameters = getattr(config, "target_parameters", None) or ()
+        if any(f".{path}.{leaf}".endswith(f".{name}") for name in parameters):
+            return True
+        if config.target_modules == "all-linear":
+            config.target_modules = {path}
+        with self.explained(path):
+            return bool(config.target_modules and check_target_module_exists(config, path))
 
     def _is_copy(self, name: str) -> bool:
         saved = getattr(self.config, "modules_to_save", None) or ()
@@ -190,6 +225,12 @@ class _Merged(Tensors):
                 f"of its {len(found)} modules match nothing). {_WRONG_BASE}"
             )
         self._paths = {str(found[path]): [path] for path in adapter.factors}
+        for path, factors in adapter.factors.items():
+            if "lora_B.bias" in factors and f"{found[path]}.bias" not in self._places:
+                raise AssayError(
+                    f"{adapter.source} has lora_bias, and its base has no bias in {found[path]} to "
+                    "merge that into. Use an adapter that was trained without lora_bias."
+                )
         copied = set()
         for kind in (adapter.wholes, adapter.copies):
             for name, key in kind.items():

@@ -21,7 +21,7 @@ from assay.model.outline import Linear
 from assay.model.packed import PARTS, PackedMatrix
 from assay.model.packing import SETTINGS, read_packing
 from assay.model.places import Place, find_places
-from assay.model.tensors import Tensors
+from assay.model.tensors import Tensors, no_head
 from assay.model.traced import Traced, read_outline
 from assay.weights import Floats, QuantizedWeight
 
@@ -65,6 +65,8 @@ class Checkpoint:
         for name, shape in self.outline.shapes.items():
             if not (self.is_quantized(name) or name in self.packed or name in self._bands):
                 place = self._places.get(name, Place(name, shape, slice(None)))
+                if name == f"{HEAD}.weight" and place.name not in self._tensors:
+                    raise no_head(self._tensors.folder, place.name)
                 self._tensors.require(place.name, place.shape)
 
     @property

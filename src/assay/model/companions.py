@@ -4,19 +4,20 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from assay.artifact import CARD
-from assay.config.text import LONGEST_ROW, read_text
-from assay.errors import AssayError
+import yaml
+
+from assay.artifact import BASE_CARD, CARD
 from assay.model.files import (
+    FRONT_MATTER,
     LICENCES,
-    NAMED_TEMPLATES,
-    PROCESSOR_TEMPLATE,
     TEMPLATE,
     TOKENIZER,
     VOCABULARIES,
+    chat_templates,
     matching,
 )
 from assay.model.json_file import read_json, write_json
@@ -25,9 +26,17 @@ from assay.model.packing import SETTINGS
 from assay.model.wrappers import is_wrapper
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_CONFIGS = ("config.json", "generation_config.json", SETTINGS, _TOKENIZER_CONFIG)
+_WITHOUT_TOKENS = ("config.json", SETTINGS)  # in the others, a token may look like a path
+_CONFIGS = (*_WITHOUT_TOKENS, "generation_config.json", _TOKENIZER_CONFIG)
 _PATH_KEY = re.compile(r".*_(path|file|dir)")
 _LOCAL_PATH = re.compile(r"(/|~|\.\.?/|[A-Za-z]:[\\/]).*|.*[^/]/[^/]+/.*")  # a hub id has one slash
+_ABSOLUTE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/])[^/\\\n]+[/\\]+[^/\\\n].*")
+_CLASS_IN_FOLDER = re.compile(r"--\w+\.\w+$")  # in an auto_map
+_BASE_TAG = re.compile(r"^base_model:(\w+:)?")
+# The Trainer links to its base on the hub, also where that is a folder.
+_HUB_AND_PATH = r"https?://huggingface\.co/(?=/|~/|\.\.?/|[A-Za-z]:[\\/])"
+_LINK_TO_PATH = re.compile(rf"\[(?P<text>[^]\n]*)\]\({_HUB_AND_PATH}(?P<path>[^)\n]+)\)")
+_ADDRESS_OF_PATH = re.compile(rf"{_HUB_AND_PATH}(?P<path>[^\s)>'\"]+)")
 _STATES_LICENCE = re.compile(r"\s*---\r?\n((?!---).*\n)*?license: *\S")
 _BASE_IN_CARD = re.compile(r"(base_model:(?:adapter:|\s+(?:- )?)['\"]?)(/[^'\"\r\n]*)")
 # A processor's template may take a message's content only as a list of texts and images.
@@ -51,7 +60,7 @@ def pin_companions(parts: Sequence[Part], folder: Path) -> None:
         files += matching(origin, ("generation_config.json", *tokenizer))
     for name, path in {path.name: path for path in files}.items():
         stated = read_json(path) if name in _CONFIGS else {}
-        if (cleaned := without_paths(stated)) == stated:
+        if (cleaned := without_paths(stated, name in _WITHOUT_TOKENS)) == stated:
             shutil.copyfile(path, folder / name)
         else:
             write_json(folder / name, cleaned)
@@ -59,17 +68,32 @@ def pin_companions(parts: Sequence[Part], folder: Path) -> None:
     _pin_papers(parts, origins, folder)
 
 
-def without_paths(value: Any) -> Any:
-    """A JSON value. A model's path becomes its folder's name, and other paths are left out."""
+def without_paths(value: Any, under_any_key: bool = True) -> Any:
+    """A JSON value. A path becomes its last name, or is left out where a loader would open it."""
+    if isinstance(value, list):
+        return [without_paths(inner, under_any_key) for inner in value]
+    if isinstance(value, str) and under_any_key and _ABSOLUTE_PATH.fullmatch(value):
+        return _last(value).rpartition("--")[2] if _CLASS_IN_FOLDER.search(value) else _last(value)
     if not isinstance(value, dict):
         return value
     paths = dict(_paths(value))
     names = {key: _last(path) for key, path in paths.items() if key.endswith("name_or_path")}
     return {
-        key: names.get(key, without_paths(inner))
+        key: names.get(key, without_paths(inner, under_any_key or key == "auto_map"))
         for key, inner in value.items()
         if key in names or key not in paths
     }
+
+
+def _absolute_paths(value: Any, seen: set[int]) -> Iterator[str]:
+    """Of JSON or YAML, which may refer to a part of itself many times."""
+    if isinstance(value, str):
+        if _ABSOLUTE_PATH.fullmatch(path := _BASE_TAG.sub("", value)):
+            yield path
+    elif isinstance(value, dict | list) and id(value) not in seen:
+        seen.add(id(value))
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _absolute_paths(inner, seen)
 
 
 def _paths(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -83,10 +107,10 @@ def _last(path: str) -> str:
 
 
 def _pin_templates(origins: Sequence[Path], folder: Path) -> None:
-    templates = next(filter(None, map(_templates, origins)), {})
+    templates = next(filter(None, map(chat_templates, origins)), {})
     if is_wrapper(origins[-1]):
         templates = {name: _taking_text(template) for name, template in templates.items()}
-    if not templates or templates == _templates(folder):
+    if not templates or templates == chat_templates(folder):
         return
     path = folder / _TOKENIZER_CONFIG
     settings = read_json(path) if path.exists() else {}
@@ -97,23 +121,6 @@ def _pin_templates(origins: Sequence[Path], folder: Path) -> None:
     else:  # the one form of several templates that needs no folder within the folder
         named = [{"name": name, "template": template} for name, template in templates.items()]
         write_json(path, settings | {"chat_template": named})
-
-
-def _templates(folder: Path) -> dict[str, str]:
-    """By name. Those that transformers' tokenizer takes, or else the processor's."""
-    files = {"default": folder / TEMPLATE} if (folder / TEMPLATE).exists() else {}
-    files |= {path.stem: path for path in matching(folder, [NAMED_TEMPLATES])}
-    found: dict[str, str] = {}
-    for name in (_TOKENIZER_CONFIG, PROCESSOR_TEMPLATE):
-        if not found and "default" not in files and (path := folder / name).exists():
-            stated = read_json(path).get("chat_template") or {}
-            try:
-                if isinstance(stated, list):
-                    stated = {one["name"]: one["template"] for one in stated}
-                found = {"default": stated} if isinstance(stated, str) else dict(stated)
-            except (KeyError, TypeError, ValueError):
-                raise AssayError(f"{path}: chat_template is no template. Repair it.") from None
-    return found | {name: read_text(path, LONGEST_ROW) for name, path in files.items()}
 
 
 def _taking_text(template: str) -> str:
@@ -131,22 +138,34 @@ def _taking_text(template: str) -> str:
 
 
 def _pin_papers(parts: Sequence[Part], origins: Sequence[Path], folder: Path) -> None:
-    """Every part's licence files, and the first card that states a licence, or else the first."""
+    """Every part's licence files, and each card that states a licence, or else the first."""
     for origin in origins:
         for path in matching(origin, LICENCES):
-            target = folder / path.name
-            while target.exists() and target.read_bytes() != path.read_bytes():
-                target = target.with_name(f"{target.stem}.base{target.suffix}")
-            shutil.copyfile(path, target)
+            _add_paper(folder / path.name, path.read_bytes())
     cards = [path.read_bytes() for origin in origins for path in matching(origin, [CARD])]
-    texts = [card.decode("utf-8", "surrogateescape") for card in cards]
-    if not texts:
-        return
-    text = next((t for t in texts if _STATES_LICENCE.match(t.lstrip("\ufeff"))), texts[0])
-    for known in sorted(_known_paths(parts), key=len, reverse=True):
-        text = re.sub(rf"(?<![\w./-]){re.escape(known)}(?![\w-])", _as_name, text)
-    text = _BASE_IN_CARD.sub(lambda found: found[1] + _last(found[2]), text)
-    (folder / CARD).write_bytes(text.encode("utf-8", "surrogateescape"))
+    texts = [card.decode("utf-8", "surrogateescape") for card in dict.fromkeys(cards)]
+    kept = [text for text in texts if _STATES_LICENCE.match(text.lstrip("\ufeff"))] or texts[:1]
+    for n, text in enumerate(kept):
+        cleaned = _card_without_paths(text, _known_paths(parts))
+        _add_paper(folder / (BASE_CARD if n else CARD), cleaned.encode("utf-8", "surrogateescape"))
+
+
+def _add_paper(target: Path, content: bytes) -> None:
+    while target.exists() and target.read_bytes() != content:
+        target = target.with_name(f"{target.stem}.base{target.suffix}")
+    target.write_bytes(content)
+
+
+def _card_without_paths(text: str, known: set[str]) -> str:
+    paths = known | {found["path"] for found in _LINK_TO_PATH.finditer(text)}
+    if front := FRONT_MATTER.match(text.lstrip("\ufeff")):
+        with suppress(yaml.YAMLError, ValueError, RecursionError):  # a variant's card warns of it
+            paths |= set(_absolute_paths(yaml.safe_load(front[1]), set()))
+    text = _LINK_TO_PATH.sub(lambda found: found["text"], text)
+    text = _ADDRESS_OF_PATH.sub(lambda found: _last(found["path"]), text)
+    for path in sorted(filter(_last, paths), key=len, reverse=True):
+        text = re.sub(rf"(?<![\w./-]){re.escape(path)}(?![\w-])", _as_name, text)
+    return _BASE_IN_CARD.sub(lambda found: found[1] + _last(found[2]), text)
 
 
 def _as_name(found: re.Match[str]) -> str:
@@ -159,5 +178,5 @@ def _known_paths(parts: Sequence[Part]) -> set[str]:
     for part in parts:
         paths |= {os.path.abspath(part.folder), str(part.folder.resolve())}  # noqa: PTH100
         config = read_json(part.folder / (ADAPTER_CONFIG if part.adapter else "config.json"))
-        paths |= {path for _, path in _paths(config) if _last(path)}
+        paths |= {path for _, path in _paths(config)} | set(_absolute_paths(config, set()))
     return paths

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from assay.config import Model
+from assay.config.text import LONGEST_ROW, read_text
 from assay.errors import AssayError
 from assay.model.json_file import read_json
 from assay.model.lineage import ADAPTER_CONFIG, lineage
@@ -17,6 +18,7 @@ INDEX = "model.safetensors.index.json"
 ENTRIES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 QWEN_RANKS = "qwen.tiktoken"
 SOURCE_CARD = "README.source.md"
+FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)\n---[ \t\r]*(\n|$)", re.DOTALL)  # of a card
 OUTLINE = "outline.json"  # of a traced model; written by llm-assay, and never fetched
 CODE = "*.py"  # fetched for `trust_remote_code` only
 
@@ -25,7 +27,8 @@ PROCESSOR_TEMPLATE = "chat_template.json"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 # A source's templates, in whichever of these, are pinned in the form that a tokenizer reads.
 TEMPLATES = (TEMPLATE, PROCESSOR_TEMPLATE, NAMED_TEMPLATES)
-LICENCES = ("*LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+BASE_CARDS = "README.base*.md"  # of an adapter's bases, which state licences of their own
+LICENCES = ("*LICEN[CS]E*", "NOTICE*", "USE_POLICY*", BASE_CARDS)
 VOCABULARIES: tuple[str, ...] = (
     "tokenizer.json",
     "tokenizer.model",
@@ -102,6 +105,23 @@ def require_tokenizer(*folders: Path) -> None:
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for name in patterns for path in folder.glob(name) if path.is_file()})
+
+
+def chat_templates(folder: Path) -> dict[str, str]:
+    """By name. Those that transformers' tokenizer takes, or else the processor's."""
+    files = {"default": folder / TEMPLATE} if (folder / TEMPLATE).exists() else {}
+    files |= {path.stem: path for path in matching(folder, [NAMED_TEMPLATES])}
+    found: dict[str, str] = {}
+    for name in ("tokenizer_config.json", PROCESSOR_TEMPLATE):
+        if not found and "default" not in files and (path := folder / name).exists():
+            stated = read_json(path).get("chat_template") or {}
+            try:
+                if isinstance(stated, list):
+                    stated = {one["name"]: one["template"] for one in stated}
+                found = {"default": stated} if isinstance(stated, str) else dict(stated)
+            except (KeyError, TypeError, ValueError):
+                raise AssayError(f"{path}: chat_template is no template. Repair it.") from None
+    return found | {name: read_text(path, LONGEST_ROW) for name, path in files.items()}
 
 
 def companions(folder: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from huggingface_hub import HfApi, hf_hub_download, is_offline_mode
+from huggingface_hub import HfApi, get_cached_repo_tree, hf_hub_download, is_offline_mode
 from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
@@ -23,14 +23,16 @@ from assay.model.files import (
     CODE,
     COMPANIONS,
     LICENCES,
+    PROCESSOR_TEMPLATE,
     TEMPLATES,
+    chat_templates,
     entries,
     is_pickled,
     weight_files,
 )
 from assay.model.json_file import read_json
-from assay.model.lineage import ADAPTER_CONFIG, Listing, Part, lineage
-from assay.model.packing import SETTINGS
+from assay.model.lineage import ADAPTER_CONFIG, Listing, NotOnHubError, Part, lineage
+from assay.model.packing import IN_CONFIG, SETTINGS
 from assay.progress import warn
 
 # The hub's client has no types of its own for a transfer that ends early.
@@ -52,6 +54,7 @@ class _Repository:
     folder: Path  # named after the commit
     names: Collection[str]
     transfer: Callable[[list[str]], None]
+    is_listed: bool = True  # else `names` are only those that another program has cached
 
     def get(self, patterns: Iterable[str]) -> None:
         """Fetch the files that match a pattern, if there are any."""
@@ -61,13 +64,23 @@ class _Repository:
         if not is_offline_mode():
             self.transfer(missing)
             return
-        spare = (*_PAPERS, *_SLOW_TOKENIZER * (self.folder / "tokenizer.json").exists())
-        if not all(_matches(name, spare) for name in missing):
+        if not all(map(self._is_spare, missing)):
             raise DownloadError.offline(self.model.source)
         if papers := [name for name in missing if _matches(name, _PAPERS)]:
             warn(
                 f"the cache lacks {', '.join(papers)} of {self.model.source}, as will its variants."
             )
+
+    def _is_spare(self, name: str) -> bool:
+        """transformers leaves these out of the cache where it has no need of them."""
+        if name == PROCESSOR_TEMPLATE:
+            return bool(chat_templates(self.folder))
+        if name == SETTINGS:
+            config = self.folder / "config.json"
+            return config.exists() and bool(read_json(config).get(IN_CONFIG))
+        if name in _SLOW_TOKENIZER:
+            return (self.folder / "tokenizer.json").exists()
+        return _matches(name, (*_PAPERS, CODE))  # code that is needed fails on import
 
 
 class Source:
@@ -83,6 +96,14 @@ class Source:
         for part in self.parts:
             if repository := self._repositories.get(part.model):
                 _fill(repository, part.adapter)
+            if part.warning:
+                warn(part.warning)
+        unlisted = [one.model.source for one in self._repositories.values() if not one.is_listed]
+        if unlisted and not any(chat_templates(part.folder) for part in self.parts):
+            warn(
+                f"the cache has no chat template of {unlisted[0]}, and no list of its files. "
+                "If it is a chat model, run once without HF_HUB_OFFLINE."
+            )
 
     def commit(self, part: Part) -> str | None:
         return part.folder.name if part.model in self._repositories else None
@@ -105,13 +126,6 @@ class Source:
 def fetch_config(model: Model) -> Path:
     """The folder with the config of the model, or of an adapter's base. No weight is fetched."""
     return Source(model).base.folder
-
-
-def fetch(model: Model) -> tuple[Path, str | None]:
-    """The folder with the model's own files, and the hub commit that they come from."""
-    source = Source(model)
-    source.fetch()
-    return source.parts[0].folder, source.commit(source.parts[0])
 
 
 def _fill(repository: _Repository, adapter: str | None) -> None:
@@ -142,7 +156,10 @@ def _hugging_face(model: Model) -> _Repository:
             # It is no model. Its files say what it is, and none of them is fetched.
             names = HfApi().list_repo_files(name, revision=model.revision)
             return _Repository(model, Path(name), names, lambda _: None)
-        return _Repository(model, folder := found, _listed(name, folder), transfer)
+        if (listed := _listed(model, folder := found)) is not None:
+            return _Repository(model, folder, listed, transfer)
+        cached = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
+        return _Repository(model, folder, cached, transfer, is_listed=False)
 
 
 def _snapshot(get_one: Callable[..., object]) -> Path | None:
@@ -159,14 +176,20 @@ def _snapshot(get_one: Callable[..., object]) -> Path | None:
         raise
 
 
-def _listed(name: str, folder: Path) -> list[str]:
-    """A commit's files never change, so the hub's answer is kept, and serves while it is down."""
+def _listed(model: Model, folder: Path) -> list[str] | None:
+    """A commit's files never change, so the hub's answer is kept, and serves while it is down.
+
+    None if it is offline and no answer has been kept.
+    """
     kept = folder.parent.parent / "listings" / f"{folder.name}.json"
     if kept.exists():
         return read_json(kept)["files"]
     if is_offline_mode():  # another program has filled the cache
-        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    names = HfApi().list_repo_files(name, revision=folder.name)
+        with suppress(hub_errors.CachedRepoTreeNotFoundError):
+            tree = get_cached_repo_tree(model.source, revision=folder.name, cache_dir=_cache(model))
+            return [file.path for file in tree]
+        return None
+    names = HfApi().list_repo_files(model.source, revision=folder.name)
     with suppress(OSError):  # a cache that several people share may be read-only
         kept.parent.mkdir(exist_ok=True)
         draft = kept.with_suffix(f".{os.getpid()}")  # another job may be reading it
@@ -236,7 +259,7 @@ def explained(name: str, revision: str | None, kind: str = "model") -> Iterator[
             f"{name} has no revision {revision!r}. Name a branch, tag or commit."
         ) from None
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        raise AssayError(
+        raise NotOnHubError(
             f"{name} is neither a folder nor a {kind} on the hub. Check the spelling; "
             f"for a private {kind}, run `hf auth login` or set HF_TOKEN."
         ) from None

@@ -22,7 +22,7 @@ _PROMPT_TYPES = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "PREFIX_TUNING", "P
 _NO_WEIGHT_CHANGE = (*_PROMPT_TYPES, "ADAPTION_PROMPT", "CARTRIDGE", "XLORA", "POLY")
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication", "use_qalora")
 # These changed the base before training, in a way that the adapter's files do not record.
-_LOST_STARTS = ("corda", "astra", "loftq", "lora_ga")
+_LOST_STARTS = ("corda", "astra", "loftq", "lora_ga", "pissa_niter")
 _WEIGHTS = re.compile(r"(?!adapter_|training_args|optimizer)[^/]+\.(safetensors|bin)")
 _BASE_WEIGHTS = re.compile(r"(model|pytorch_model|gptq_model)\b[^/]*\.(safetensors|bin)")
 _INNER_MODEL = re.compile(r"([^/]+)/(adapter_)?config\.json")
@@ -36,11 +36,16 @@ _NOT_GGUF = (
 Listing = tuple[Path, Collection[str]]
 
 
+class NotOnHubError(AssayError):
+    """The hub has answered that it has no model of this name."""
+
+
 @dataclass(frozen=True)
 class Part:
     model: Model
     folder: Path
     adapter: str | None  # the name of its file. None for the weights that the adapters change.
+    warning: str | None = None  # for the download to give, since a lineage is read many times
 
 
 def lineage(model: Model, on_hub: Callable[[Model], Listing] | None = None) -> Iterator[Part]:
@@ -60,13 +65,16 @@ def lineage(model: Model, on_hub: Callable[[Model], Listing] | None = None) -> I
                 raise AssayError(f"{model.source} has no {ADAPTER_CONFIG}. Leave base out.")
             if adapters:
                 _require_float(model, folder)
-            yield Part(model, folder, None)
+            yield Part(model, folder, None, None if adapters else _of_inner_adapters(model, names))
             return
         config = read_adapter_config(folder)
-        yield Part(model, folder, adapter)
         adapters.append(folder.resolve())
         is_beside = model.base is None and _holds_base(names)
-        model = model if is_beside else _base_of(model, folder, config)
+        if is_beside and not _names_another_base(model, folder, config, on_hub):
+            yield Part(model, folder, adapter, _of_weights_beside(model))
+        else:
+            yield Part(model, folder, adapter)
+            model = _base_of(model, folder, config)
 
 
 def local_base(model: Model) -> Path | None:
@@ -116,13 +124,50 @@ def _local(model: Model) -> Listing:
             f"Check the path, which starts from {Path.cwd()}."
         )
     names = [path.name for path in folder.iterdir()]
-    if "config.json" not in names or not any(map(_WEIGHTS.fullmatch, names)):
-        names += [path.relative_to(folder).as_posix() for path in folder.glob("*/*config.json")]
-    return folder, names
+    inner = folder.glob("*/*config.json")
+    return folder, names + [path.relative_to(folder).as_posix() for path in inner]
 
 
 def _holds_base(names: Collection[str]) -> bool:
     return "config.json" in names and any(map(_BASE_WEIGHTS.fullmatch, names))
+
+
+def _names_another_base(
+    adapter: Model, folder: Path, config: dict[str, Any], on_hub: Callable[[Model], Listing] | None
+) -> bool:
+    """Such a base goes before the weights beside the adapter, which may have it merged in."""
+    if (base := _named_base(adapter, folder, config)) is None:
+        return False
+    if base.is_local:
+        found, names = _local(base)
+    elif on_hub and not adapter.is_local:
+        try:
+            found, names = on_hub(base)
+        except NotOnHubError:
+            return False
+    else:
+        return False
+    if ADAPTER_CONFIG in names:  # one that names the same base is this folder, or a copy of it
+        return read_json(found / ADAPTER_CONFIG).get(BASE) != config[BASE]
+    return _holds_base(names)
+
+
+def _of_weights_beside(adapter: Model) -> str:
+    return (
+        f"the adapter in {adapter.name} is merged into the weights beside it. If they have it "
+        "merged in already, it is applied twice: then remove the adapter's files, or name its "
+        "original base under base. If they are its base, name this source under base."
+    )
+
+
+def _of_inner_adapters(model: Model, names: Collection[str]) -> str | None:
+    inner = sorted(n.rpartition("/")[0] for n in names if n.endswith(f"/{ADAPTER_CONFIG}"))
+    if not inner:
+        return None
+    return (
+        f"{model.name} is built without the adapter in its folder {' or '.join(inner[:_SHOWN])}. "
+        "To merge that in, name a folder that holds it as the source."
+    )
 
 
 def _adapter_file(model: Model, names: Collection[str]) -> str | None:
@@ -170,26 +215,34 @@ def _require_float(base: Model, folder: Path) -> None:
 
 
 def _base_of(adapter: Model, folder: Path, config: dict[str, Any]) -> Model:
-    def model(source: object, revision: object = None) -> Model:
-        revision = revision if isinstance(revision, str) else None
-        keys = {"source": str(source), "revision": revision, "base": None}
-        return adapter.model_copy(update=keys)
-
     if adapter.base is not None:
-        return model(adapter.base)
+        return _with_source(adapter, adapter.base)
     if not isinstance(named := config.get(BASE), str) or not named:
         raise AssayError(
             f"{adapter.source}: {ADAPTER_CONFIG} names no base. Give the model a key base, "
             "with a hub id or a folder."
         )
-    # A relative path may start from the adapter, or as peft reads it from the working folder.
-    starts = [folder, Path()] if adapter.is_local else [Path()]
-    for path in (start / user_path(named) for start in starts):
-        if os.path.isdir(path):  # noqa: PTH112
-            return model(path.resolve())
-    if (base := model(named, config.get("revision"))).is_local:
+    if (base := _named_base(adapter, folder, config)) is None:
         raise AssayError(
             f"{adapter.source} is an adapter, and its base {named} is neither a folder nor a hub "
             "id. Give the model a key base, with the right one."
         )
     return base
+
+
+def _named_base(adapter: Model, folder: Path, config: dict[str, Any]) -> Model | None:
+    """None if the config names neither a folder nor what may be a hub id."""
+    if not isinstance(named := config.get(BASE), str) or not named:
+        return None
+    # A relative path may start from the adapter, or as peft reads it from the working folder.
+    starts = [folder, Path()] if adapter.is_local else [Path()]
+    for path in (start / user_path(named) for start in starts):
+        if os.path.isdir(path):  # noqa: PTH112
+            return _with_source(adapter, path.resolve())
+    base = _with_source(adapter, named, config.get("revision"))
+    return None if base.is_local else base
+
+
+def _with_source(adapter: Model, source: object, revision: object = None) -> Model:
+    revision = revision if isinstance(revision, str) else None
+    return adapter.model_copy(update={"source": str(source), "revision": revision, "base": None})

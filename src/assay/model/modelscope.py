@@ -14,6 +14,7 @@ from modelscope_hub import HubApi, HubConfig, errors
 
 from assay.errors import AssayError, DownloadError, describe
 from assay.model.json_file import read_json
+from assay.model.lineage import NotOnHubError
 from assay.progress import warn
 
 # Else the client asks a cloud's metadata service where it runs, and tells the hub.
@@ -126,7 +127,7 @@ class Snapshot:
                 f"Ask for access on its page, then {_LOG_IN}."
             ) from None
         except errors.NotExistError:
-            raise AssayError(
+            raise NotOnHubError(
                 f"{name} is neither a folder nor a model on ModelScope. Check the spelling; "
                 f"for a private model, {_LOG_IN}."
             ) from None

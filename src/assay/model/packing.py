@@ -27,6 +27,7 @@ _TELLING_KEYS = {
     "mode": "MLX",
 }
 _TELLING_SECTIONS = {"quantization": "MLX", "compression_config": "compressed-tensors"}
+_BEYOND_SPARSITY = (*_TELLING_KEYS, "bits", IN_CONFIG, "kv_cache_scheme", "transform_config")
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def quantized_with(folder: Path) -> str | None:
     """The method or the tool, also one whose checkpoints are not read."""
     config, settings = read_json(folder / "config.json"), _settings(folder)
     for key, tool in _TELLING_SECTIONS.items():
-        if isinstance(config.get(key), dict) and config[key]:
+        if isinstance(config.get(key), dict) and config[key] and not is_dense(config[key]):
             return tool
     if not settings:
         return None
@@ -94,10 +95,21 @@ def quantized_with(folder: Path) -> str | None:
     return next((tool for key, tool in _TELLING_KEYS.items() if key in settings), unnamed)
 
 
+def is_dense(section: object) -> bool:
+    """Whether it only describes pruned weights, which are stored as floats with their zeros."""
+    if not isinstance(section, dict) or any(map(section.get, _BEYOND_SPARSITY)):
+        return False
+    places = (section, section.get("sparsity_config"))
+    return {str(p["format"]) for p in places if isinstance(p, dict) and p.get("format")} == {
+        "dense"
+    }
+
+
 def _settings(folder: Path) -> dict[str, Any]:
     inner = read_json(folder / "config.json").get(IN_CONFIG) or {}
     if not isinstance(inner, dict):
         raise AssayError(f"{folder / 'config.json'}: {IN_CONFIG} is not an object. Repair it.")
+    inner = {} if is_dense(inner) else inner
     if not (folder / SETTINGS).exists():
         return inner
     apart = read_json(folder / SETTINGS)

@@ -25,7 +25,7 @@ from assay.model.observing import observe
 from assay.model.outline import PARTS, Linear
 from assay.model.pickled import TYPES, as_array
 from assay.model.plain import make_plain
-from assay.model.tensors import FLOATS, Tensors
+from assay.model.tensors import FLOATS, Tensors, no_head
 from assay.model.traced import Traced, names_own_model, not_causal
 from assay.model.wrappers import text_config
 from assay.progress import warn
@@ -138,6 +138,9 @@ def load_model(folder: Path, stored: Tensors, own_code: bool) -> tuple[Any, list
         ) from None
     faults = dict.fromkeys(found["missing_keys"], "is missing")
     faults |= {name: f"has the shape {list(shape)}" for name, shape, _ in found["mismatched_keys"]}
+    heads = [path for path, one in model.named_modules() if one is model.get_output_embeddings()]
+    if heads and {name.rpartition(".")[0] for name in found["missing_keys"]} == {*heads}:
+        raise no_head(stored.folder, f"{heads[0]}.weight")
     if faults:
         raise AssayError(
             f"the tensor {min(faults)} {faults[min(faults)]}, which does not fit config.json. "

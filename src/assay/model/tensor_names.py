@@ -15,6 +15,8 @@ from assay.model.wrappers import is_wrapper, text_name
 # What torch.compile, DDP, FSDP, activation checkpointing and peft add to a module's name.
 _ANYWHERE = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _IN_FRONT = re.compile(r"^(module\.|_forward_module\.|base_model\.model\.)+")
+# A Lightning module holds the whole model, head included, as its `model`.
+_IN_LIGHTNING = ("model.model.", f"model.{HEAD}.")
 _OTHER_SENSES = re.compile(
     r"(?<![a-z])(vision|visual|(image|video)_(tower|newline)|audio_|modal_projector|connector\.)"
 )
@@ -39,6 +41,8 @@ def text_tensors(folder: Path, is_built: bool) -> Tensors:
     """They are `Renamed` if other tools would not find them in the files as they are."""
     stored = Tensors(folder)
     names = {without_prefixes(name): name for name in stored.shapes}
+    if any(name.startswith(_IN_LIGHTNING) for name in names):
+        names = {name.removeprefix("model."): old for name, old in names.items()}
     if len(names) < len(stored.shapes):
         twice = min(stored.shapes.keys() - names.values())
         raise AssayError(f"{folder} holds {twice} under two names. Save the model again.")

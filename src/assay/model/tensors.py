@@ -58,6 +58,14 @@ class Tensors:
             )
 
 
+def no_head(folder: Path, name: str) -> AssayError:
+    return AssayError(
+        f"{folder}: the tensor {name} is missing, and config.json does not tie it to the "
+        "embedding. The decoder was saved without its output head, as AutoModel does. "
+        "Name the model as AutoModelForCausalLM saves it."
+    )
+
+
 class _SafeFile:
     is_mapped = True
 

@@ -7,7 +7,8 @@ from typing import Any, Self
 from assay.model.json_file import read_json, write_json
 
 GENERATION_CONFIG = "generation_config.json"
-_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_END = "eos_token_id"
+_KEYS = ("bos_token_id", _END, "pad_token_id")
 _INVALID_BYTE = ("<0xFF>", "\xff")  # which no UTF-8 holds, in either kind of vocabulary
 
 
@@ -23,9 +24,17 @@ class TokenIds:
 
     @classmethod
     def read(cls, folder: Path, vocabulary: int, tokenizer: Any = None) -> Self:
-        """The end tokens are all that the two configs and the tokenizer name."""
-        config = read_json(folder / "config.json")
-        places = [_generation_config(folder), *_sections(config)]
+        """The end tokens are those that the two configs and the tokenizer name.
+
+        config.json often keeps its model type's default, which may be an ordinary token. So where
+        the generation config names any, one of its own counts only if it is a special token.
+        """
+        stated, sections = _generation_config(folder), _sections(read_json(folder / "config.json"))
+        if inside(stated.get(_END), vocabulary):
+            special = _special_ids(tokenizer)
+            for section in sections:
+                section[_END] = [n for n in inside(section.get(_END), vocabulary) if n in special]
+        places = [stated, *sections]
         spare = vocabulary - 1  # a row that only pads the table, if it has any
         if tokenizer is not None:
             places.append({key: getattr(tokenizer, key) for key in _KEYS})
@@ -50,8 +59,8 @@ class TokenIds:
         stated = _generation_config(folder)
         new = stated or {"bos_token_id": self.start, "pad_token_id": self.pad}
         new = new | {key: self._kept(new[key]) for key in new if key.endswith("_token_id")}
-        if inside(new.get("eos_token_id"), self.vocabulary) != self.ends:
-            new["eos_token_id"] = self.ends
+        if inside(new.get(_END), self.vocabulary) != self.ends:
+            new[_END] = self.ends
             new.pop("_from_model_config", None)  # which lets transformers go back to config.json
         if new != stated:
             # OpenVINO GenAI takes a null for a number.
@@ -67,6 +76,13 @@ def inside(ids: Any, vocabulary: int) -> list[int]:
     """Of a config's value, which is an id, a list of them, or none."""
     listed = ids if isinstance(ids, list) else [ids]
     return [n for n in listed if type(n) is int and 0 <= n < vocabulary]
+
+
+def _special_ids(tokenizer: Any) -> set[int]:
+    if tokenizer is None:
+        return set()
+    added = tokenizer.added_tokens_decoder
+    return {*tokenizer.all_special_ids, *(n for n, token in added.items() if token.special)}
 
 
 def _generation_config(folder: Path) -> dict[str, Any]:

@@ -10,7 +10,9 @@ from assay.errors import AssayError, describe
 from assay.model.chat_template import ChatTemplate
 from assay.model.control_tokens import ControlTokens
 from assay.model.files import require_tokenizer
+from assay.model.json_file import read_json, write_json
 from assay.model.outline import Outline
+from assay.model.tokenizer_texts import TEXTS, can_encode
 from assay.model.traced import runs_own_code
 
 _ATTEMPTS = 3
@@ -28,16 +30,51 @@ class TooLongError(AssayError):
         )
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, own_code: bool = False) -> Any:
+    """`own_code` is for a source that has no manifest yet to say so."""
     require_tokenizer(folder)  # transformers would make an empty one rather than fail
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_own_code(folder))
+        is_trusted = own_code or runs_own_code(folder)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted)
     except Exception as error:  # the tokenizers library raises the base class
         raise AssayError(
             f"the model's tokenizer does not load ({describe(error)}). "
             "Put a working tokenizer.json in its folder, or if it needs its own code and you trust "
             "that, give the model trust_remote_code: true."
         ) from None
+
+
+def keep_tokenizer(original: Any, folder: Path, own_code: bool) -> None:
+    """Make the folder's tokenizer stay `original`, which it was under another config.json.
+
+    transformers chooses the tokenizer's class by the model's type, and a class replaces steps of
+    tokenizer.json with its own.
+    """
+    now, expected = load_tokenizer(folder, own_code), _behaviour(original)
+    if _pipeline(now) == _pipeline(original) and _behaviour(now) == expected:
+        return
+    if original.is_fast:
+        original.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        path = folder / "tokenizer_config.json"
+        settings = (read_json(path) if path.exists() else {}) | original.special_tokens_map
+        write_json(path, settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+        now = load_tokenizer(folder, own_code)
+    if _behaviour(now) != expected:
+        raise AssayError(
+            f"transformers reads the vision model's tokenizer as {type(original).__name__}, and "
+            f"for its text model alone as {type(now).__name__}, which gives other ids. Save the "
+            "text model with a tokenizer that suits its model_type, and name that."
+        )
+
+
+def _pipeline(tokenizer: Any) -> str | None:
+    return tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
+
+
+def _behaviour(tokenizer: Any) -> tuple[object, ...]:
+    texts = [*TEXTS, f"a{tokenizer.eos_token}b {tokenizer.eos_token} c"]
+    rows = [tokenizer(t, verbose=False)["input_ids"] for t in texts if can_encode(tokenizer, t)]
+    return rows, list(map(tokenizer.decode, rows)), tokenizer.bos_token_id, tokenizer.eos_token_id
 
 
 def start_tokens(tokenizer: Any) -> list[int]:

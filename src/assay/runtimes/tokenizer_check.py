@@ -15,30 +15,13 @@ from typing import Any, Literal, Protocol
 from assay.config.local_paths import without_folders
 from assay.errors import describe
 from assay.model.token_ids import TokenIds
+from assay.model.tokenizer_texts import TEXTS, can_encode
 from assay.processes import python_running
 
 TIMEOUT_S = 120  # the largest vocabularies load in a few seconds
 
-_TEXTS = (
-    "The capital of France is",
-    " a leading space",
-    "  two  spaces   and more    ",
-    "Line one\nline two\n\n\tindented\r\n",
-    "\nA leading newline",
-    "def fib(n):\n    if n < 2:\n        return n  # it's done\n",
-    "In 2024, 1234567 + 89.5 = 1,234,656.5   7 (about 12%)",
-    "I'm sure they'll say: \"DON'T!\" ... Isn't it , odd ?",
-    "水的沸点是100度。こんにちは、世界 안녕하세요",
-    "Привет, мир! مرحبا नमस्ते",
-    "ok 🙂 👍🏽 ❤️",
-    "Café naïve Ångström, Straße",
-    "Cafe\u0301 with a combining accent",
-    "\ufb01ne \uff21\uff22 x\u00b2\u00a0\u2026",  # what NFKC changes
-    "https://example.com/a_b?c=1&d=2 <b>{x}</b>",
-    "x",
-)
 _CHATS = (
-    [("user", _TEXTS[0])],
+    [("user", TEXTS[0])],
     [("system", "Be brief."), ("user", ' Two  lines:\n水 🙂 é <b>"it\'s"</b> \\ ')],
     [("user", "Hi"), ("assistant", "Hello."), ("user", "And 12 + 3?")],
 )
@@ -106,9 +89,10 @@ def make_probes(tokenizer: Any, ids: TokenIds, ends: Sequence[int]) -> list[Prob
     size = min(len(tokenizer), ids.vocabulary)
     pieces = (tokenizer.decode([n]) for n in range(0, size, size // _SAMPLED_TOKENS + 1))
     words = [piece for piece in pieces if piece.isprintable() and "\ufffd" not in piece]
-    texts = [_TEXTS[0], *(text for _, text in chats if text), *_TEXTS[1:]]
+    texts = [TEXTS[0], *(text for _, text in chats if text), *TEXTS[1:]]
     texts += [f"{token}the end {token} of it{token}\n{token}{token}" for token in added]
     texts += [" ".join(words[start : start + 20]) for start in range(0, len(words), 20)]
+    texts = [text for text in texts if can_encode(tokenizer, text)]
 
     def encoded(text: str, with_start: bool) -> list[int]:
         return tokenizer(text, add_special_tokens=with_start, verbose=False)["input_ids"]
@@ -116,7 +100,7 @@ def make_probes(tokenizer: Any, ids: TokenIds, ends: Sequence[int]) -> list[Prob
     probes = [Probe("encode", text, encoded(text, False)) for text in texts]
     rows = [probe.expected for probe in probes if probe.expected]
     # A model can generate a row that only pads its table. A Python tokenizer may raise for one.
-    if len(tokenizer) < ids.vocabulary and tokenizer.is_fast:
+    if len(tokenizer) < ids.vocabulary and tokenizer.is_fast and can_encode(tokenizer, "a b c"):
         rows.append([*encoded("a b", False), ids.vocabulary - 1, *encoded("c", False)])
     probes += [Probe("encode_with_start", text, encoded(text, True)) for text in texts]
     for method in ("decode", "stream"):

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from assay.artifact import TOKENIZER_MODULE
-from assay.model.files import LICENCES, SOURCE_CARD
+from assay.model.files import BASE_CARDS, FRONT_MATTER, LICENCES, SOURCE_CARD
 from assay.progress import warn
 from assay.runtimes.tokenizer_check import Check
 
@@ -21,7 +21,7 @@ _CARD = """\
 {title}
 
 Built by llm-assay. `manifest.json` has the source's revision, the settings and the files' hashes.
-The source's licence applies{terms}.
+{licences}{terms}.
 
 ## Run it
 
@@ -37,7 +37,7 @@ In this folder, run `{command}`, or:
 
 Not measured yet. The workflow's `card` rule fills this in.
 """
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", re.DOTALL)
+_BOTH_APPLY = "The licences of the adapter and of its base apply"
 _TERMS = (*LICENCES, SOURCE_CARD)
 
 
@@ -56,6 +56,7 @@ def card_text(
     return _CARD.format(
         front_matter=yaml.safe_dump(fields, default_flow_style=None, sort_keys=False, width=10_000),
         title=title(manifest),
+        licences=_BOTH_APPLY if any(folder.glob(BASE_CARDS)) else "The source's licence applies",
         terms=f": see {', '.join(map(code_span, names))}" if names else "",
         command=command,
         snippet=snippet,
@@ -70,10 +71,23 @@ def title(manifest: dict[str, Any]) -> str:
 
 
 def _licence(folder: Path) -> dict[str, Any]:
-    """The fields of the source's card, as far as the hub would accept them in this folder."""
-    if not (path := folder / SOURCE_CARD).exists():
+    """Those of all the source's cards. The hub takes one name and link, so the first are given."""
+    cards = [*folder.glob(SOURCE_CARD), *sorted(folder.glob(BASE_CARDS), reverse=True)]
+    stated = [fields for path in cards if (fields := _licence_in(path))]
+    if not stated:
         return {}
-    found = _FRONT_MATTER.match(path.read_text(encoding="utf-8-sig", errors="replace"))
+    kinds = list(dict.fromkeys(kind for fields in stated for kind in _listed(fields["license"])))
+    named = next((fields for fields in stated if len(fields) > 1), {})
+    return named | {"license": kinds if len(kinds) > 1 else stated[0]["license"]}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _licence_in(path: Path) -> dict[str, Any]:
+    """The fields of a card, as far as the hub would accept them in its folder."""
+    found = FRONT_MATTER.match(path.read_text(encoding="utf-8-sig", errors="replace"))
     try:
         stated = yaml.safe_load(found[1]) if found else None
     except (yaml.YAMLError, ValueError, RecursionError):
@@ -82,13 +96,14 @@ def _licence(folder: Path) -> dict[str, Any]:
     if not isinstance(stated, dict):
         return {}
     kind, name, link = (stated.get(key) for key in ("license", "license_name", "license_link"))
-    kinds = kind if isinstance(kind, list) else [kind]
+    kinds = _listed(kind)
     if not (kinds and all(_fits(one, r"[^`]{1,200}") for one in kinds)):
         return {}
     fields = {"license": kind}
     if _fits(name, r"[\w.+ -]{1,200}"):
         fields["license_name"] = name
-    files = {path.name for path in folder.iterdir()}
+    # A base's file may have given up its name to the adapter's.
+    files = {file.name for file in path.parent.iterdir()} if path.name == SOURCE_CARD else set()
     if _fits(link, r"https?://[^\s`]{1,2000}") or (
         isinstance(link, str) and link.removeprefix("./") in files
     ):

@@ -17,6 +17,7 @@ from assay.model.hub import Source
 from assay.model.json_file import read_json, write_json
 from assay.model.originals import ORIGINALS, translated
 from assay.model.outline import Outline
+from assay.model.packing import IN_CONFIG, is_dense
 from assay.model.tensor_names import Renamed, notable, text_tensors
 from assay.model.tensors import Tensors
 from assay.model.traced import OWN_CODE, check_config, foreseen
@@ -47,7 +48,14 @@ def download(model: Model, output: Path) -> None:
         for part in reversed(source.parts) if own_code else ():
             copy_code(part.folder, folder)
         tensors = text_tensors(found, is_built=not traced)
-        _write_config(found, tensors, folder)
+        if is_wrapper(found):
+            from assay.model.tokenizer import keep_tokenizer, load_tokenizer
+
+            original = load_tokenizer(folder, own_code)  # while the config is the wrapper's
+            _write_config(found, tensors, folder)
+            keep_tokenizer(original, folder, own_code)
+        else:
+            _write_config(found, tensors, folder)
         if is_original:
             from assay.model.original_tokenizers import convert_tokenizer
 
@@ -56,7 +64,8 @@ def download(model: Model, output: Path) -> None:
         if adapters:
             from assay.model.adapters import merge_adapters
 
-            _write_weights(merge_adapters(tensors, adapters[::-1], folder, own_code), folder)
+            merged = merge_adapters(tensors, adapters[::-1], folder, own_code, unused)
+            _write_weights(merged, folder)
         elif isinstance(tensors, Renamed):
             _write_weights(tensors, folder)
         else:
@@ -80,6 +89,8 @@ def _write_config(found: Path, tensors: Tensors, folder: Path) -> None:
     config = dict(translated(text_config(found)))
     if is_wrapper(found) and has_own_head(tensors, f"{EMBEDDING}.weight"):
         config[TIED] = False  # as transformers does: some wrappers say true by default
+    if is_dense(config.get(IN_CONFIG)):
+        del config[IN_CONFIG]  # for which transformers would ask for compressed-tensors
     names = config.get("architectures") or ()
     is_bare = any(name.endswith("Model") and "LMHead" not in name for name in names)
     if is_bare or is_wrapper(found):
