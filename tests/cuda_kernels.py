@@ -26,7 +26,6 @@ KERNELS = {
     ("", "GatherND"): (13, OPEN, {"T": FLOATS | {"int64", "bool"}, "indices": {"int64"}}),
     ("", "Gelu"): (20, OPEN, {"T": FLOATS}),
     ("", "Greater"): (13, OPEN, {"T": NUMBERS, "T1": {"bool"}}),
-    ("", "GreaterOrEqual"): (16, OPEN, {"T": NUMBERS, "T1": {"bool"}}),
     ("", "Less"): (13, OPEN, {"T": NUMBERS, "T1": {"bool"}}),
     ("", "MatMul"): (13, OPEN, {"T": FLOATS}),
     ("", "Max"): (13, OPEN, {"T": NUMBERS}),

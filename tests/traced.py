@@ -14,7 +14,9 @@ USUAL = {
     "gpt2": {},  # transposed matrices, learned positions
     "mixtral": _EXPERTS | _WINDOW | {"tie_word_embeddings": False, "dtype": torch.bfloat16},
     "bloom": {},  # ALiBi, and so attention that cannot be fused
-    "jamba": {"num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1},  # a state
+    # A state. Random weights lose much in it at four bits, so its logits are made flatter.
+    "jamba": {"num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1, "mamba_expand": 1}
+    | {"edit": lambda model: model.model.final_layernorm.weight.mul_(0.5)},
 }
 _PLAIN = "cohere falcon gpt_bigcode granite mpt olmo2 phi smollm3 stablelm"
 SURVEYED = {name: {} for name in _PLAIN.split()} | {

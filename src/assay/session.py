@@ -26,6 +26,7 @@ class SessionSettings:
     chosen: Settings = field(default_factory=Settings)  # its `threads` is resolved above
     scratch: Path | None = None  # for a compiled model's cache, or a profile
     profile: bool = False
+    fixed_shapes: bool = False  # every text has one batch size and length, as in a benchmark
 
 
 class Session(ABC):

@@ -35,7 +35,7 @@ def test_limits_follow_the_coarsest_precision_in_use(tmp_path):
     config = load(tmp_path, f"runtime: openvino, precision: fp32, {swept}")
     variant = config.variants["v"]
     limits = [config.limits_of(variant, one).kl_mean for one in config.settings_of(variant)]
-    assert limits == [1e-8, 1e-3, 1]
+    assert limits == [1e-8, 1e-3, 0.6]
 
 
 @pytest.mark.parametrize(

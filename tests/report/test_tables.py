@@ -30,7 +30,7 @@ CONDITIONS = {
 
 
 def write_parity(subject, kl=0.0):
-    figures = {"kl_mean": kl, "max_logit_diff": 0.0, "path_kl": 0.0}
+    figures = {"kl_mean": kl, "max_logit_diff": 0.0, "path_kl": 0.0, "top1_agreement": 0.9}
     text = {"text": "=1+1.txt", "samples": 2, "length": 16}
     write_record(subject.parity, CONDITIONS | {"figures": figures, "text": text})
 

@@ -40,7 +40,7 @@ def test_the_winners_and_what_each_gives_up(sweep):
         "torch": "5.0\u00d7 the speed, 75% smaller, 50% less memory",
     }
     assert smallest.comparisons["quick"].startswith("20% slower, 20% smaller, 2.0\u00d7 the KL")
-    assert smallest.loss.endswith("at 30.0% of positions (KL 0.400, limit 1).")
+    assert smallest.loss.endswith("at 30.0% of positions (KL 0.400, limit 0.6).")
     assert faithful.loss.endswith("(KL 0.00400, limit 0.02).")
 
 

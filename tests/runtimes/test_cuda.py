@@ -14,7 +14,8 @@ from assay.measure import timing
 from assay.measure.conditions import conditions
 from assay.measure.trial import Trial
 from assay.model.torch_device import torch_device
-from assay.runtimes.onnx import loading, providers
+from assay.runtimes.onnx import loading, on_device, providers
+from assay.runtimes.onnx.shared import OnnxSession
 from assay.workflow.device_checks import check_devices
 
 from builds import load
@@ -61,10 +62,23 @@ def test_a_cuda_graph_that_is_asked_for_in_vain_is_an_error(fp16, cuda_build):
 
 
 @pytest.mark.parametrize("name", ["tied"])
-def test_the_arena_takes_only_what_is_asked_for(fp16, cuda_build):
+def test_an_operator_that_cuda_lacks_is_named_before_the_capture(fp16, cuda_build, monkeypatch):
+    def lacking(graph, settings, captures=False):
+        raise loading.native.Fail("graph capture") if captures else AssayError("cannot run MatMul")
+
+    monkeypatch.setattr(on_device, "load", lacking)
+    with pytest.raises(AssayError, match="cannot run MatMul"):
+        load(fp16, device="cuda")
+
+
+@pytest.mark.parametrize(("name", "is_exact"), [("tied", True), ("traced-jamba", False)])
+def test_the_arena_is_exact_where_shapes_repeat(fp16, cuda_build, is_exact, monkeypatch, tmp_path):
+    monkeypatch.setattr(OnnxSession, "prepare", lambda *_: None)
+    point = Point(device="cuda", batch=1, sequence=8, new_tokens=4, warmup=0, runs=1)
+    Trial(variant=fp16, point=point, cores=1).open(tmp_path)
     load(fp16, device="cuda")
-    assert cuda_build[0].get("arena_extend_strategy") == "kSameAsRequested"
-    assert not cuda_build[0]["enable_mem_pattern"]
+    exact = [own.get("arena_extend_strategy") == "kSameAsRequested" for own in cuda_build]
+    assert exact == [not own["enable_mem_pattern"] for own in cuda_build] == [is_exact, False]
 
 
 def test_a_gpu_that_shares_the_hosts_memory(builds, nvml, monkeypatch, tmp_path):

@@ -39,6 +39,7 @@ def test_the_genai_builders_folder_passes_parity(
 def test_parity_judges_a_ready_made_model(builds, tmp_path, runtime):
     sound = foreign.adopt(builds, builds.variant(runtime, "int4"), tmp_path / "a", runtime, "int4")
     assert builds.breaches(load(sound), "int4") == []
+    assert type(load(sound)) is type(load(builds.variant(runtime, "int4")))
     made = damage.transposed_weight(builds, runtime, "int4")
     assert builds.breaches(
         load(foreign.adopt(builds, made, tmp_path / "b", runtime, "int4")), "int4"

@@ -120,6 +120,12 @@ def test_a_buffer_of_fixed_size(builds_of, name, layout):
     check(fused(builds, buffer=64), builds.source, [LAYOUTS[layout], *STEPS])
 
 
+@pytest.mark.parametrize("name", ["mistral", "phi3"])
+def test_padded_pieces_over_a_buffer(builds_of, name):
+    pieces = ["xxxxx", "..xx", "xxx" + "." * 24, "x", ".x.xx.", "xx"]
+    check(fused(builds_of(name), buffer=64), builds_of(name).source, [[one] for one in pieces])
+
+
 def test_a_mask_as_wide_as_the_buffer(builds):
     def widened(mask):
         return np.pad(mask, [(0, 0), (0, 64 - mask.shape[1])])

@@ -86,7 +86,8 @@ def test_the_names_and_the_rows_decide_how_a_csv_is_split(tmp_path, content):
 
 def test_a_row_that_says_text_is_not_the_line_of_names(tmp_path):
     assert read(tmp_path, "a.csv", "text,kind\na,text\n\ntext,b\n") == ["a", "text"]
-    for content in ("id,kind\n1,text\n2,b", ",kind\n0,text\n1,b", "Title\ntext\na"):
+    tables = ("id,kind\n1,text\n2,b", ",kind\n0,text\n1,b", "id,kind\n\n1,text\n2,b")
+    for content in (*tables, "id,kind\n\na,text\n\nb,c", "Title\ntext\na"):
         with pytest.raises(AssayError, match=r"no column is named text.*any title above"):
             read(tmp_path, "a.csv", content)
 

@@ -92,7 +92,11 @@ def test_the_reports_prompts_come_from_files(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "prompts", ["t.jsonl", ["t.csv.gz"], "my tickets.txt", ["Hi", "./my tickets.parquet"]]
+    "prompts",
+    [
+        *("t.jsonl", ["t.csv.gz"], "my tickets.txt", ["Hi", "./my tickets.parquet"]),
+        *("data/prompts", "tickets/", "t.arrow", "t.jsonl.zst", "hf://datasets/a/b", ".."),
+    ],
 )
 def test_a_missing_file_is_never_a_prompt(prompts):
     with pytest.raises(AssayError, match="there is no file"):
@@ -100,7 +104,7 @@ def test_a_missing_file_is_never_a_prompt(prompts):
 
 
 def test_a_sentence_may_end_in_a_files_name():
-    prompts = ["Write a package.json", "x" * 5000, "Explain config.json."]
+    prompts = ["Write a package.json", "x" * 5000, "Explain config.json.", "1/2?", "3.14", "是/否"]
     assert report_prompts(Answers(prompts=prompts)) == prompts
     with pytest.raises(ValueError, match="prompts names no file"):
         Answers(prompts=prompts, column="body")

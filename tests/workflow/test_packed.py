@@ -73,5 +73,5 @@ def test_limits_allow_for_the_coarsest_weights():
         models={"f": "a/b", "m": {"source": "a/c", "reference": "f"}}, variants=variants
     )
     own, carried = (config.limits_of(config.variants["float"], model=model) for model in "fm")
-    assert (own.kl_mean, carried.kl_mean, carried.path_kl) == (1e-8, 1, 1e-8)
-    assert config.limits_of(config.variants["mixed"]).kl_mean == 1
+    assert (own.kl_mean, carried.kl_mean, carried.path_kl) == (1e-8, 0.6, 1e-8)
+    assert config.limits_of(config.variants["mixed"]).kl_mean == 0.6

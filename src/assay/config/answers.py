@@ -15,6 +15,9 @@ MOST_PROMPTS = 1000  # from one file
 _FILE_NAME = re.compile(
     r".*\.(jsonl|ndjson|json|csv|tsv|parquet|txt|text|md|xlsx?)(\.gz)?", re.IGNORECASE
 )
+_PATH = re.compile(
+    r"(?=[!-~]+$)(.*/.*|.*\w\.[a-z]\w*)(?<![.?!])"
+)  # one word with a slash or a suffix
 _FOLDERS = ("/", "./", "../", "~/")
 
 
@@ -22,9 +25,8 @@ def file_of(entry: str) -> Path | None:
     """None if this entry of `prompts` is itself a prompt. A sentence may end in a file's name."""
     name = entry.strip()
     is_named = _FILE_NAME.fullmatch(name) and (len(name.split()) == 1 or name.startswith(_FOLDERS))
-    if is_named or ("\0" not in name and os.path.isfile(user_path(name))):  # noqa: PTH113  (pathlib fails on long text)
-        return user_path(name)
-    return None
+    exists = name and "\0" not in name and os.path.exists(user_path(name))  # noqa: PTH110  (pathlib fails on long text)
+    return user_path(name) if is_named or exists or _PATH.fullmatch(name) else None
 
 
 def _entries(value: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from assay.errors import AssayError
 
 LONGEST_ROW = 2**24  # characters, which are millions of tokens
-TOO_LONG = f"has over {LONGEST_ROW:,} characters, which no context holds. Shorten or split it."
+TOO_LONG = f"has over {LONGEST_ROW:,} characters. Shorten it, or split it into several."
 
 _BLOCK = 2**16
 _MARKS = (

@@ -69,7 +69,13 @@ class Trial(BaseModel):
         """A session that has nothing left to compile."""
         point = self.point
         settings = SessionSettings(
-            point.device, self.threads, self._fed, self.settings, scratch, profile
+            point.device,
+            self.threads,
+            self._fed,
+            self.settings,
+            scratch,
+            profile,
+            fixed_shapes=True,
         )
         session = open_session(self.variant, settings)
         session.prepare(point.batch, self._fed)

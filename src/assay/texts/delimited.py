@@ -117,7 +117,10 @@ def _follows_a_title(head: list[str], layout: _Layout, wanted: Sequence[str]) ->
         # Either a title such as "Prompt", or the name of a lone column.
         return is_narrower and (is_apart or len(titles[0]) == len(names))
     if is_apart:
-        return is_narrower or len(titles) == 1
+        # Or the names, and an empty line after each row, or a first row that holds a number.
+        is_spaced = not all(map(_is_filled, head[layout.start + 1 : layout.start + 2]))
+        is_row = is_spaced or any(name.isdigit() for name in names)
+        return is_narrower or (len(titles) == 1 and not is_row)
     margin = next(at for at, name in enumerate(names) if name)
     return is_narrower and all(_count(cells[: margin + 1]) for cells in titles)
 

@@ -63,14 +63,18 @@ def pack_rows(model: ir.Model) -> Places:
 def _new_columns(build: Builder, mask: ir.Value, ones: ir.Value, past: ir.Value) -> list[ir.Value]:
     """The new tokens' part of the mask, for a long row and for one shorter than the call.
 
-    Both are the columns after the cache's, if the mask lines up with the cache. It need not over a
-    buffer of fixed size, or in a token step, whose mask may hold each row's ones at its front. Then
-    a long row's new tokens are all real, and a short row is a padded first prompt.
+    Both are the mask's last columns, except in a token step, whose mask may hold each row's ones at
+    its front, and in a mask as wide as a shared buffer. Then a long row's new tokens are all real,
+    and a short row is a padded first prompt.
     """
     new, cached, width = _size(build, ones, 1), _size(build, past, 2), _size(build, mask, 1)
     one = build.constant([1])
-    is_step = build.cast(build.op("Equal", new, one), ir.DataType.INT64)
-    start = build.op("Min", build.op("Add", cached, is_step), width)
+    is_step, is_wide = (
+        build.cast(build.op("Equal", *pair), ir.DataType.INT64)
+        for pair in ((new, one), (cached, width))
+    )
+    lines_up = build.op("Sub", one, build.op("Max", is_step, is_wide))
+    start = build.op("Sub", width, build.op("Mul", new, lines_up))
     extended = build.op("Concat", mask, ones, axis=1)
     return [
         build.op("Slice", extended, at, build.op("Add", at, new), one)
@@ -81,7 +85,7 @@ def _new_columns(build: Builder, mask: ir.Value, ones: ir.Value, past: ir.Value)
 def _choose_frequencies(
     build: Builder, mask: ir.Value, held: ir.Value, tokens: ir.Value, past: ir.Value
 ) -> None:
-    """By the longest row, or by the mask's width if it reaches into a shared buffer's free slots.
+    """By the longest row, or by the mask's width if that is a shared buffer's with slots to spare.
 
     The latter lets a caller keep one set of rotary frequencies for a whole text.
     """
@@ -89,9 +93,7 @@ def _choose_frequencies(
     if not stated:
         return
     new, cached, width = _size(build, tokens, 1), _size(build, past, 2), _size(build, mask, 1)
-    is_shared = build.op(
-        "And", build.op("Greater", width, new), build.op("GreaterOrEqual", cached, width)
-    )
+    is_shared = build.op("And", build.op("Greater", width, new), build.op("Equal", cached, width))
     last_column = build.op("ReduceMax", build.slice(mask, -1, 2**62), keepdims=0)
     is_wide = build.op("And", is_shared, build.op("Equal", last_column, build.constant(0)))
     longest = build.op("ReduceMax", held, keepdims=0)

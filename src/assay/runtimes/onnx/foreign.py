@@ -59,7 +59,7 @@ def inspect_graph(path: Path, outline: Outline) -> Foreign:
         if isinstance(tensor, ir.ExternalTensor):
             name = os.path.normpath(tensor.location)
             files[name] = max(files.get(name, 0), (tensor.offset or 0) + tensor.nbytes)
-    users = {use.node.op_type for name in past for use in inputs[name].uses()}
+    users = {use.node.op_type for name in past for use in inputs[name].uses()} - {"Shape"}
     return Foreign(
         files=files,
         weights=_weights(nodes, tensors),

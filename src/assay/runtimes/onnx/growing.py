@@ -1,6 +1,7 @@
 """Run a graph whose attention appends to a copy of the cache: optimum's, or a traced one."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ class GrowingCacheSession(LeftPaddedSession):
         super().__init__(settings, self._outline)
         if settings.chosen.prompt_chunk:
             raise AssayError("prompt_chunk needs a graph with GroupQueryAttention. Leave it out.")
-        self._folder, self._settings = folder, settings
+        self._folder, self._settings = folder, replace(settings, fixed_shapes=False)
         self._foreign, self._file = read_manifest(folder).get("graph"), ""
         self._load(all_positions=False)
         shapes = {key: (heads, 0, width) for key, (heads, width) in self._outline.caches.items()}

@@ -43,7 +43,7 @@ def rotary_length(outline: Outline, capacity: int) -> int:
 def load(graph: Path, settings: SessionSettings, cuda_graph: bool = False) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings.threads
-    providers = providers_for(settings.device, options, cuda_graph)
+    providers = providers_for(settings.device, options, cuda_graph, settings.fixed_shapes)
     for name, value in (settings.chosen.options or {}).items():
         _set(options, name.lower(), value)
     if settings.profile and settings.scratch:

@@ -44,7 +44,11 @@ class DeviceSession(OnnxSession):
         try:
             session = load(graph, self._settings, self._captures)
         except native.Fail as error:
-            raise _uncapturable() if "graph capture" in str(error) else error from None
+            if "graph capture" not in str(error):
+                raise
+            # An operator that CUDA lacks fails in this way too. A plain load names it.
+            load(graph, self._settings)
+            raise _uncapturable() from None
         if self._captures and not _can_replay(session):
             raise _uncapturable()
         return session

@@ -7,7 +7,6 @@ import onnxruntime as ort
 
 from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError
-from assay.gpus import missing_code
 from assay.runtimes.onnx.cuda_code import targets
 
 PROVIDERS = {
@@ -33,26 +32,29 @@ def require_device(device: str) -> None:
             f"this build of ONNX Runtime has no {PROVIDERS[kind]}. {remedy}, or use the device cpu."
         )
     if kind == "cuda" and _CUDA_LIBRARY.exists():
-        built = targets(_CUDA_LIBRARY)
-        if why := missing_code("ONNX Runtime", built, device):
+        from assay.gpus import missing_code  # only CUDA needs NVML
+
+        if why := missing_code("ONNX Runtime", targets(_CUDA_LIBRARY), device):
             raise AssayError(why)
 
 
-def providers_for(device: str, options: Any, cuda_graph: bool) -> list[Any]:
+def providers_for(device: str, options: Any, cuda_graph: bool, fixed_shapes: bool) -> list[Any]:
     """Also sets the `options` that the provider needs."""
     require_device(device)
     kind, own = kind_of(device), {"device_id": str(index_of(device))}
     if kind == "cpu":
         return [PROVIDERS[kind]]
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    # DirectML cannot plan its memory, and on CUDA the plan's block would come on top of the arena.
-    if kind in ("cuda", "directml"):
+    if kind == "directml":
         options.enable_mem_pattern = False
     if kind == "cuda":
         ort.preload_dlls()  # from NVIDIA's pip packages, which are on no search path
         # TF32 would round an fp32 variant's matmuls to ten bits.
         own |= {"use_tf32": "0", "enable_cuda_graph": str(int(cuda_graph))}
+    # The arena never joins its blocks, so exact ones pile up where each request is a bit larger.
+    if kind == "cuda" and fixed_shapes:
         own["arena_extend_strategy"] = "kSameAsRequested"  # else it grows by powers of two
+        options.enable_mem_pattern = False  # the pattern's block would come on top
     return [(PROVIDERS[kind], own)]
 
 

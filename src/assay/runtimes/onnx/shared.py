@@ -44,8 +44,9 @@ class OnnxSession(Session):
     def prepare(self, batch: int, length: int = 0) -> None:
         if batch != len(self._last_logits):
             self._allocate(batch)
-        if (length := max(length, self._least_width)) > self._room:
-            self._grow(self._room_for(length))
+        if (least := max(length, self._least_width)) > self._room:
+            # A mask may be as wide as the room, and the rotary tables end with the context.
+            self._grow(max(least, min(self._room_for(length), self._outline.context)))
 
     def _run(self, rows: Rows, past: list[int], all_positions: bool) -> Logits:
         batch, width = len(rows), max(map(len, rows))
@@ -142,8 +143,7 @@ class OnnxSession(Session):
         self._binding.bind_input(interface.INPUT_IDS, *_buffer(self._tokens))
         lengths = [cached + len(row) for cached, row in zip(past, rows, strict=True)]
         # With the same shapes in every token step, the runtime plans its memory once.
-        widest = min(self._room, self._outline.context)  # the rotary tables end there
-        columns = np.arange(max(*lengths, widest if width == 1 or self._least_width else 0))
+        columns = np.arange(self._room if width == 1 or self._least_width else max(lengths))
         self._mask = np.greater.outer(lengths, columns).astype(
             self._types[interface.ATTENTION_MASK]
         )

@@ -54,7 +54,7 @@ def lengths_of(build: Builder, mask: ir.Value) -> tuple[ir.Value, ir.Value, ir.V
 
 
 def _positions(build: Builder, tokens: ir.Value, lengths: ir.Value) -> ir.Value:
-    """Only a first prompt is padded, and so has more columns than some of its rows have tokens."""
+    """Each row's new tokens are the last that its length counts."""
     zero, one = build.constant(0), build.constant(1)
     new = build.op("Gather", build.op("Shape", tokens), one)
     past = build.op("Max", build.op("Sub", lengths, new), zero)
