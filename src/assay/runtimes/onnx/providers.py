@@ -7,7 +7,6 @@ import onnxruntime as ort
 
 from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError
-from assay.runtimes.onnx.cuda_code import targets
 
 PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -33,6 +32,7 @@ def require_device(device: str) -> None:
         )
     if kind == "cuda" and _CUDA_LIBRARY.exists():
         from assay.gpus import missing_code  # only CUDA needs NVML
+        from assay.runtimes.onnx.cuda_code import targets
 
         if why := missing_code("ONNX Runtime", targets(_CUDA_LIBRARY), device):
             raise AssayError(why)
