@@ -18,6 +18,7 @@ ALLOWED = {one.name: one.specifier for one in map(Requirement, PROJECT["dependen
         ("transformers", "5.23.0"),  # cannot crop a static cache
         ("onnxruntime", "1.30.0"),  # captures CUDA graphs unsafely
         ("pydantic", "2.11.0"),  # cannot write the config's schema
+        ("jinja2", "3.1.0"),  # transformers renders no chat template with it
     ],
 )
 def test_a_faulty_release_is_not_allowed(name, faulty):
