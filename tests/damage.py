@@ -63,10 +63,10 @@ def ignored_padding(builds, runtime, precision):
         for path in folder.glob("*.onnx"):
             model = ir.load(path)
             build, mask = Builder(model.graph), model.graph.inputs[1]
-            ones = build.op("Max", mask, build.constant(1))
-            for node in nodes(model.graph, "ReduceSum"):
-                if node.inputs[0] is mask:
-                    node.replace_input_with(0, ones)
+            uses, ones = list(mask.uses()), build.op("Max", mask, build.constant(1))
+            for node, index in uses:
+                if node.op_type != "Shape":
+                    node.replace_input_with(index, ones)
             save(model, path)
     else:
 
