@@ -13,7 +13,7 @@ from assay.config import Variant
 from assay.model.checkpoint import Checkpoint, CheckpointWriter
 from assay.quantize.grid import Scheme
 from assay.quantize.rtn import rtn
-from assay.runtimes.onnx.graph import Builder, nodes, save
+from assay.runtimes.onnx.graph import Builder, save
 
 
 def transposed_weight(builds, runtime, precision):
