@@ -105,6 +105,7 @@ def test_a_missing_file_is_never_a_prompt(prompts):
 
 def test_a_sentence_may_end_in_a_files_name():
     prompts = ["Write a package.json", "x" * 5000, "Explain config.json.", "1/2?", "3.14", "是/否"]
+    prompts += ["<b>Hi</b>", "and/or."]
     assert report_prompts(Answers(prompts=prompts)) == prompts
     with pytest.raises(ValueError, match="prompts names no file"):
         Answers(prompts=prompts, column="body")

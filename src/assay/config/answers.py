@@ -15,9 +15,8 @@ MOST_PROMPTS = 1000  # from one file
 _FILE_NAME = re.compile(
     r".*\.(jsonl|ndjson|json|csv|tsv|parquet|txt|text|md|xlsx?)(\.gz)?", re.IGNORECASE
 )
-_PATH = re.compile(
-    r"(?=[!-~]+$)(.*/.*|.*\w\.[a-z]\w*)(?<![.?!])"
-)  # one word with a slash or a suffix
+# One word with a slash or a suffix.
+_PATH = re.compile(r"(?=[\w.~/:@+-]+$)(.*/.*|.*\w\.[a-z]\w*)(?<!\.)", re.ASCII)
 _FOLDERS = ("/", "./", "../", "~/")
 
 
