@@ -11,25 +11,23 @@ import onnxruntime as ort
 from safetensors.numpy import save_file
 
 from assay.artifact import read_manifest, read_record
+from assay.checkpoint import Checkpoint, as_in_transformers
+from assay.checkpoint.pin import download
 from assay.config import Model, Settings, Variant
-from assay.config.limits import DEFAULT_LIMITS
-from assay.measure.parity import measure_parity
-from assay.model.checkpoint import Checkpoint, as_in_transformers
-from assay.report.limits import breaches
+from assay.config.variant import DEFAULT_LIMITS
+from assay.measure.parity import check_parity, measure_parity
+from assay.reference import write_reference
+from assay.report.rows import breaches
 from assay.runtimes import open_session
+from assay.runtimes.onnx.build import export_graph, optimize_graph, write_onnx_variant
+from assay.runtimes.openvino.build import write_openvino_variant
+from assay.runtimes.pytorch.build import write_pytorch_variant
 from assay.session import SessionSettings
-from assay.stages.download import download
-from assay.stages.graphs import export_graph, optimize_graph
-from assay.stages.onnx_variant import write_onnx_variant
+from assay.sources.samples import LOGITS, read_tokens
 from assay.stages.openvino_tokenizer import convert_tokenizer
-from assay.stages.openvino_variant import write_openvino_variant
-from assay.stages.parity import check_parity
-from assay.stages.pytorch_variant import write_pytorch_variant
 from assay.stages.quantize import distill_weights, quantize
-from assay.stages.reference import write_reference
 from assay.stages.texts import sample_texts
 from assay.stages.tokenizer import prepare_tokenizer
-from assay.stages.tokens import LOGITS, read_tokens
 from assay.stages.transformed_variant import write_transformed_variant
 from assay.stages.user_texts import read_texts
 from assay.workflow.specs import SAMPLER, is_openvino_ir

@@ -62,16 +62,16 @@ def banded(request, builds_of, monkeypatch):
 
     In a random model no token is common, so the measured losses are overruled.
     """
+    from assay.checkpoint import Checkpoint
     from assay.config import Recipe
-    from assay.model.checkpoint import Checkpoint
-    from assay.model.precisions import Precisions
-    from assay.quantize import study
+    from assay.quantize.gptq import sensitivity
+    from assay.quantize.precisions import Precisions
 
-    def favouring_common_tokens(*arguments, measure=study.study):
+    def favouring_common_tokens(*arguments, measure=sensitivity.study):
         survey, losses = measure(*arguments)
         return survey, {matrix: kl + ("common" in matrix.name) for matrix, kl in losses.items()}
 
-    monkeypatch.setattr(study, "study", favouring_common_tokens)
+    monkeypatch.setattr(sensitivity, "study", favouring_common_tokens)
     builds = builds_of(request.param)
     least = Precisions(Checkpoint(builds.source).architecture, Recipe(method="gptq", bits=4))
     return builds, {"bits_per_weight": round(least.bits_per_weight + 0.12, 2)}

@@ -9,11 +9,11 @@ import openvino as ov
 from openvino import opset13 as ops
 
 from assay import artifact
+from assay.checkpoint import Checkpoint, CheckpointWriter
 from assay.config import Variant
-from assay.model.checkpoint import Checkpoint, CheckpointWriter
 from assay.quantize.grid import Scheme
 from assay.quantize.rtn import rtn
-from assay.runtimes.onnx.graph import Builder, save
+from assay.runtimes.onnx.build.graph import Builder, save
 
 
 def transposed_weight(builds, runtime, precision):

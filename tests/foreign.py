@@ -6,10 +6,10 @@ import sys
 
 import onnx_ir as ir
 
+from assay.checkpoint import Checkpoint
 from assay.config import Variant
-from assay.model.checkpoint import Checkpoint
-from assay.runtimes.onnx.bind import bind_weights
-from assay.runtimes.onnx.graph import Builder, replace, save
+from assay.runtimes.onnx.build.bind import bind_weights
+from assay.runtimes.onnx.build.graph import Builder, replace, save
 from assay.stages.foreign_variant import write_foreign_variant
 
 

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from assay.model.torch_math import settle_math
+from assay.model.torch_device import settle_math
 
 settle_math()  # for the oracle
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from assay import layout
 from assay.artifact import MANIFEST, read_manifest, write_record
-from assay.measure.divergence import Divergence
-from assay.stages.tokens import LOGITS, read_tokens
+from assay.measure.parity import Divergence
+from assay.sources.samples import LOGITS, read_tokens
 from comparison.entries import EVERY, folder
 from comparison.process import Worker
 

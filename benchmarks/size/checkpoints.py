@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from assay.model.configuration import read_architecture
-from assay.model.files import INDEX
+from assay.sources.files import INDEX
 
 _SPREAD = 0.02  # with which transformers initializes a Llama
 

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 from assay.errors import AssayError
 
 if TYPE_CHECKING:
+    from assay.api.model import Chat, Model, load
+    from assay.generate import Options
     from assay.generate.answering import Answer
-    from assay.generate.options import Options
-    from assay.talk.chat import Chat
-    from assay.talk.model import Model, load
 
 __all__ = ["SNAKEFILE", "Answer", "AssayError", "Chat", "Model", "Options", "load"]
 __version__ = "0.1.0"
@@ -30,10 +29,10 @@ SNAKEFILE = str(HOME / "workflow" / "Snakefile")
 
 _MODULES = {
     "Answer": "generate.answering",
-    "Options": "generate.options",
-    "Chat": "talk.chat",
-    "Model": "talk.model",
-    "load": "talk.model",
+    "Options": "generate",
+    "Chat": "api.model",
+    "Model": "api.model",
+    "load": "api.model",
 }
 
 

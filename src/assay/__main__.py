@@ -1,5 +1,5 @@
 import sys
 
-from assay.cli.main import main
+from assay.cli import main
 
 sys.exit(main())

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from assay import __version__
-from assay.config.local_paths import name_of, with_names
+from assay.config.text import name_of, with_names
 from assay.errors import AssayError
 
 FORMAT_VERSION = 1

@@ -12,9 +12,9 @@ import yaml
 from hatchling.builders.wheel import WheelBuilder
 
 import assay
-from assay.cli.main import main
+from assay.cli import main
 from assay.config.loading import load_config
-from assay.workflow.preflight import check_local
+from assay.pipeline.preflight import check_local
 
 from tiny import ROOT, TEXT, shared
 

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 import yaml
 
-from assay.cli.main import main
+from assay.cli import main
 from assay.config import Config
 from assay.config.loading import load_config
 from assay.errors import AssayError
-from assay.stages.tokens import read_tokens
-from assay.workflow.preflight import check_local
+from assay.pipeline.preflight import check_local
+from assay.sources.samples import read_tokens
 
+from as_brought import ROW, edit_json, write_adapter, write_wrapper
 from builds import Builds, load
 from project import Project
-from sources import ROW, edit_json, write_adapter, write_wrapper
 from tiny import oracle, shared, write_model
 
 ODD = {

@@ -13,7 +13,7 @@ from transformers import (
 )
 
 from assay import AssayError, Options
-from assay.generate.choosing import choose, processed
+from assay.generate.sampling import choose, processed
 
 
 def theirs(logits, seen, options):

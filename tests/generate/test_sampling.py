@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from assay.generate.prompts import CALIBRATION, PARITY, Chat
 from assay.generate.sampling import sample, write_samples
+from assay.sources.built_in_texts import CALIBRATION, PARITY, Chat
 
 from builds import load
 

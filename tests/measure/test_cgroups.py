@@ -1,8 +1,7 @@
 import psutil
 import pytest
 
-from assay.measure.cgroups import core_limits
-from assay.measure.machine import usable_memory_bytes
+from assay.measure.machine import core_limits, usable_memory_bytes
 
 SECOND = {"job/memory.max": "1000", "job/step/memory.max": "max", "job/cpu.max": "300000 100000"}
 FIRST = {

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from assay.errors import AssayError
-from assay.measure.divergence import Divergence
+from assay.measure.parity import Divergence
 
 import damage
 from builds import BUILT, load

@@ -8,12 +8,11 @@ from assay.artifact import read_manifest, read_record
 from assay.config import Point, Settings
 from assay.errors import AssayError
 from assay.measure import timing
-from assay.measure.footprint import least_bytes
-from assay.measure.timing import Run, summarize, time_runs, time_trial
+from assay.measure.memory import least_bytes
+from assay.measure.timing import Run, benchmark, summarize, time_runs, time_trial
 from assay.measure.trial import Trial
 from assay.measure.worker import in_fresh_process
 from assay.session import Session, SessionSettings
-from assay.stages.benchmark import benchmark
 
 import foreign
 

@@ -9,20 +9,19 @@ import pytest
 import sentencepiece
 from safetensors.numpy import load_file, save_file
 
+from assay.checkpoint import Checkpoint
+from assay.checkpoint.gptq_awq import as_gptq
 from assay.config import Config, Recipe
 from assay.errors import AssayError
-from assay.model.checkpoint import Checkpoint
 from assay.model.configuration import read_architecture
-from assay.model.packed import as_gptq
-from assay.model.token_ids import TokenIds
-from assay.model.tokenizer import encode_chat, load_tokenizer, start_tokens
 from assay.model.traced import read_outline
+from assay.pipeline.preflight import check_local
 from assay.quantize.grid import Scheme
 from assay.quantize.rtn import rtn
-from assay.stages.reference import write_reference
-from assay.stages.saved_texts import save_texts
-from assay.stages.tokens import LOGITS
-from assay.workflow.preflight import check_local
+from assay.reference import write_reference
+from assay.sources.samples import LOGITS, save_texts
+from assay.sources.token_ids import TokenIds
+from assay.sources.tokenizer import encode_chat, load_tokenizer, start_tokens
 
 from builds import BUILT, Builds, exact_logits, load
 from project import Project

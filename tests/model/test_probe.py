@@ -9,13 +9,13 @@ import torch
 from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import load_file, save_file
 
+from assay.checkpoint import Checkpoint
+from assay.checkpoint.pin import download
 from assay.config import Config, Model
 from assay.errors import AssayError
-from assay.model.assembled import CONVERTED, Assembled, Finder
-from assay.model.checkpoint import Checkpoint
-from assay.model.tensors import Tensors
-from assay.stages.download import download
-from assay.workflow.preflight import check_local
+from assay.model.traced.assembled import CONVERTED, Assembled, Finder
+from assay.pipeline.preflight import check_local
+from assay.sources.tensors import Tensors
 
 from builds import Builds, load
 from paths import ROWS, close

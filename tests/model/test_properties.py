@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
+from assay.checkpoint import Checkpoint
 from assay.errors import AssayError
-from assay.model.checkpoint import Checkpoint
-from assay.model.files import INDEX, weight_files
+from assay.sources.files import INDEX, weight_files
 
 
 @pytest.fixture(scope="module")

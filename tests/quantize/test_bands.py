@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from assay.artifact import read_manifest
+from assay.checkpoint import Checkpoint
+from assay.checkpoint.for_gptqmodel import write_gptq_checkpoint
 from assay.config import Recipe
-from assay.model.checkpoint import Checkpoint
-from assay.stages.gptq_checkpoint import write_gptq_checkpoint
 
 from builds import BUILT, dequantized, exact_logits, load
 from tiny import oracle

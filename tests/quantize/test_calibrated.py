@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from assay.artifact import read_manifest
+from assay.checkpoint import Checkpoint, CheckpointWriter
 from assay.config import Recipe
 from assay.errors import AssayError
-from assay.model.checkpoint import Checkpoint, CheckpointWriter
-from assay.quantize import calibrated, trainable
+from assay.quantize import distill as trainable
+from assay.quantize import gptq as calibrated
 from assay.quantize.distill import distill
 from assay.quantize.grid import Scheme
-from assay.quantize.rtn import rtn
-from assay.quantize.uncalibrated import quantize_rtn
+from assay.quantize.rtn import quantize_rtn, rtn
 from assay.weights import pack, unpack
 
 from losses import INT4, gptq_tensors, kl_of, merged

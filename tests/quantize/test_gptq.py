@@ -7,10 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from assay.errors import AssayError
-from assay.quantize.balance import balancing
-from assay.quantize.gptq import Plan, gptq, gptq_by_head
+from assay.quantize.gptq.balance import balancing
+from assay.quantize.gptq.solver import (
+    Drift,
+    Hessian,
+    Plan,
+    correction,
+    damped,
+    gptq,
+    gptq_by_head,
+    inverse_root,
+)
 from assay.quantize.grid import Scheme
-from assay.quantize.hessian import Drift, Hessian, correction, damped, inverse_root
 from assay.quantize.rtn import rtn
 from assay.weights import unpack
 

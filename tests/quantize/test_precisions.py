@@ -9,16 +9,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from assay.artifact import read_manifest
+from assay.checkpoint import Checkpoint
+from assay.checkpoint.for_gptqmodel import write_gptq_checkpoint
 from assay.config import Recipe
 from assay.errors import AssayError
-from assay.model.bands import bands
-from assay.model.checkpoint import Checkpoint
-from assay.model.precisions import Precisions
+from assay.model.outline import bands
+from assay.quantize.gptq.sensitivity import study
 from assay.quantize.grid import Scheme
+from assay.quantize.precisions import Precisions
 from assay.quantize.rtn import rtn
-from assay.quantize.study import study
-from assay.stages.gptq_checkpoint import write_gptq_checkpoint
-from assay.stages.tokens import read_tokens
+from assay.sources.samples import read_tokens
 
 from builds import BUILT, exact_logits
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from assay.config import Config
-from assay.report.limits import breaches
+from assay.report.rows import breaches
 
 from builds import BUILT, Builds
 from tiny import shared, write_model

@@ -13,7 +13,7 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from assay.report.grid import subjects
 from assay.report.page import write_page
-from assay.report.short import short_version
+from assay.report.terminal import short_version
 
 TORCH = {"runtime": "pytorch", "precision": "fp32", "kl": 0.0, "top1": 1.0}
 VARIANTS = {

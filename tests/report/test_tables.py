@@ -7,7 +7,7 @@ from assay.artifact import write_record
 from assay.config import Config, Limits
 from assay.report.csv_file import write_csv
 from assay.report.grid import subjects
-from assay.report.limits import breaches
+from assay.report.rows import breaches
 from assay.report.tables import REPORT_COLUMNS, write_report
 
 from tiny import ROOT

@@ -1,12 +1,11 @@
 import pytest
 
 from assay.report import wording
-from assay.report.answer import answer
-from assay.report.contests import contests
 from assay.report.grid import subjects
+from assay.report.ranking import contests, frontier, judge
 from assay.report.rows import report_rows
-from assay.report.short import short_version
-from assay.report.verdict import frontier, judge
+from assay.report.terminal import short_version
+from assay.report.wording import answer
 
 TORCH = {"runtime": "pytorch", "precision": "fp32", "kl": 0.0, "top1": 1.0}
 

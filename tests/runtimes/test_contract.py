@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 
 from assay.config import Variant
 from assay.errors import AssayError
-from assay.runtimes.onnx.graph import nodes, save
-from assay.runtimes.onnx.on_device import DeviceSession
+from assay.runtimes.onnx.build.graph import nodes, save
+from assay.runtimes.onnx.run.on_device import DeviceSession
 
 import foreign
 from builds import BUILT, Builds, dequantized, load
@@ -54,7 +54,7 @@ def session(request, model, monkeypatch):
     # Compiling takes many seconds for each shape, and has a test of its own.
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
     if request.param == "onnxruntime-device-buffers":
-        monkeypatch.setattr("assay.runtimes.onnx.session.OnnxSession", DeviceSession)
+        monkeypatch.setattr("assay.runtimes.onnx.run.OnnxSession", DeviceSession)
     runtime, chosen, *keys = SESSIONS[request.param]
     return load(model.variant(runtime, "fp32", **dict(*keys)), **chosen)
 

@@ -11,12 +11,12 @@ import torch
 from assay.config import Config, Point
 from assay.errors import AssayError
 from assay.measure import timing
-from assay.measure.conditions import conditions
-from assay.measure.trial import Trial
+from assay.measure.trial import Trial, conditions
 from assay.model.torch_device import torch_device
-from assay.runtimes.onnx import loading, on_device, providers
-from assay.runtimes.onnx.shared import OnnxSession
-from assay.workflow.device_checks import check_devices
+from assay.pipeline.preflight import check_devices
+from assay.runtimes.onnx.run import loading, on_device
+from assay.runtimes.onnx.run import loading as providers
+from assay.runtimes.onnx.run.shared import OnnxSession
 
 from builds import load
 

@@ -12,10 +12,9 @@ from assay.config import Point, Settings
 from assay.errors import AssayError
 from assay.gpus import visible
 from assay.measure import timing
-from assay.measure.conditions import conditions
-from assay.measure.trial import Trial
-from assay.runtimes.onnx import on_device, providers
-from assay.stages.reference import write_reference
+from assay.measure.trial import Trial, conditions
+from assay.reference import write_reference
+from assay.runtimes.onnx.run import loading, on_device
 
 from builds import load
 from paths import ROWS, check_every_path
@@ -55,7 +54,7 @@ def test_a_reference_does_not_go_to_the_cpu_unless_it_may(builds, tmp_path):
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_onnx_runtimes_own_fall_back_is_refused(builds, monkeypatch):
     """Given a provider that it lacks, it warns and goes on."""
-    monkeypatch.setattr(ort, "get_available_providers", lambda: list(providers.PROVIDERS.values()))
+    monkeypatch.setattr(ort, "get_available_providers", lambda: list(loading.PROVIDERS.values()))
     with pytest.raises(AssayError, match="CUDAExecutionProvider did not start on cuda"):
         load(builds.variant("onnxruntime", "fp32"), device="cuda")
 
@@ -76,9 +75,9 @@ def test_work_that_a_provider_leaves_to_the_cpu_is_refused(builds):
         return SimpleNamespace(**keys)
 
     assert shapes
-    providers.refuse_fallback(started(shapes), "cuda")
+    loading.refuse_fallback(started(shapes), "cuda")
     with pytest.raises(AssayError, match="GatherBlockQuantized, GroupQueryAttention, MatMulNBits"):
-        providers.refuse_fallback(started(parts), "cuda")
+        loading.refuse_fallback(started(parts), "cuda")
 
 
 def test_the_static_int4_graph_in_openvino(builds):

@@ -5,12 +5,12 @@ import onnx
 import pytest
 
 from assay.artifact import read_manifest
+from assay.checkpoint import Checkpoint
+from assay.checkpoint.for_gptqmodel import write_gptq_checkpoint
 from assay.config import Recipe, Variant
 from assay.errors import AssayError
-from assay.model.checkpoint import Checkpoint
 from assay.model.families import FAMILIES
-from assay.stages.gptq_checkpoint import write_gptq_checkpoint
-from assay.stages.tokens import LOGITS, read_tokens
+from assay.sources.samples import LOGITS, read_tokens
 
 from builds import BUILT, Builds, dequantized, exact_logits, exported_logits, load
 from paths import ROWS, check_every_path, close

@@ -6,10 +6,10 @@ import openvino as ov
 import pytest
 from openvino import opset13 as ops
 
+from assay.checkpoint import Checkpoint
 from assay.config import Variant
-from assay.model.checkpoint import Checkpoint
-from assay.runtimes.openvino import spool
-from assay.runtimes.openvino.build import write_openvino
+from assay.runtimes.openvino.build import constants
+from assay.runtimes.openvino.build.decoder import write_openvino
 from assay.runtimes.openvino.interface import DATA
 from assay.runtimes.openvino.properties import rounds_activations
 
@@ -75,8 +75,8 @@ def test_fp16_activations_are_used_or_refused(builds):
 def test_constants_that_wait_on_disk_give_the_same_files(builds, tmp_path, monkeypatch, precision):
     variant = Variant(runtime="openvino", precision=precision)
     in_memory = builds.variant("openvino", precision)
-    monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 1000)
-    monkeypatch.setattr(spool, "_SEGMENT_BYTES", mmap.ALLOCATIONGRANULARITY * 8)
+    monkeypatch.setattr(constants, "IN_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(constants, "_SEGMENT_BYTES", mmap.ALLOCATIONGRANULARITY * 8)
     checkpoint = Checkpoint(builds.weights(variant.recipe))
     names = write_openvino(checkpoint, tmp_path, precision=precision)
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(names)

@@ -13,9 +13,9 @@ import openvino_genai
 import pytest
 
 from assay.generate.loop import generate
-from assay.model.token_ids import TokenIds
-from assay.model.tokenizer import load_tokenizer
 from assay.model.traced import read_outline
+from assay.sources.token_ids import TokenIds
+from assay.sources.tokenizer import load_tokenizer
 
 import damage
 from builds import load

@@ -11,10 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from assay.runtimes.onnx.graph import nodes, save
-from assay.runtimes.onnx.nbits import NBits
-from assay.runtimes.onnx.ops import declare
-from assay.runtimes.onnx.qdq import Qdq
+from assay.runtimes.onnx.build.bind import NBits, Qdq
+from assay.runtimes.onnx.build.export import declare
+from assay.runtimes.onnx.build.graph import nodes, save
 from assay.weights import QuantizedWeight, pack
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from assay.config import Settings
 from assay.errors import AssayError
-from assay.runtimes.onnx import loading
+from assay.runtimes.onnx.run import loading
 from assay.runtimes.openvino import properties
 
 import foreign

@@ -12,7 +12,7 @@ import pytest
 from assay.config import Variant
 from assay.errors import AssayError
 from assay.gpus import visible
-from assay.runtimes.onnx import ranks
+from assay.runtimes.onnx.run import ranks
 
 from builds import Builds, dequantized, load
 from paths import ROWS, check_every_path, close

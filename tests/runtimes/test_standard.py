@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from assay.config import Variant
 from assay.errors import AssayError
-from assay.runtimes.onnx import loading
+from assay.runtimes.onnx.run import loading
 
 import damage
 from builds import Builds, dequantized, load

@@ -12,15 +12,15 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from assay.artifact import read_manifest
+from assay.checkpoint import Checkpoint
 from assay.config import Recipe
 from assay.errors import AssayError
-from assay.model.assembled import Assembled
-from assay.model.checkpoint import Checkpoint
-from assay.model.hollow import Streaming, hollow_model
 from assay.model.traced import read_outline
-from assay.runtimes.onnx.graph import Builder, nodes
-from assay.runtimes.onnx.rewrites.traced_attention import with_fused_attention
-from assay.stages.tokens import LOGITS, read_tokens
+from assay.model.traced.assembled import Assembled
+from assay.model.traced.lazy_model import Streaming, hollow_model
+from assay.runtimes.onnx.build.graph import Builder, nodes
+from assay.runtimes.onnx.build.traced_rewrites import with_fused_attention
+from assay.sources.samples import LOGITS, read_tokens
 
 from builds import BUILT, Builds, exact_logits, load
 from paths import ROWS, check_every_path, close

@@ -1,16 +1,16 @@
 from entry import running
 
 with running(snakemake) as job:
+    from assay.api import spare_torch
     from assay.model.traced import runs_own_code
-    from assay.talk.folder import spare_torch
 
     if not runs_own_code(job.folder("source")):
         spare_torch(job.folder("variant"))
 
     from assay.config import Settings
-    from assay.config.answers import Answers
-    from assay.stages.answers import write_answers
-    from assay.texts.prompts import report_prompts
+    from assay.config.sections import Answers
+    from assay.measure.answers import write_answers
+    from assay.sources.documents import report_prompts
 
     folders = job.folder("variant"), job.folder("source")
     section = Answers(**{key: job.settings[key] for key in Answers.model_fields})

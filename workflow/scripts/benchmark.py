@@ -1,7 +1,7 @@
 from entry import running
 
 with running(snakemake) as job:
+    from assay.measure.timing import benchmark
     from assay.measure.trial import Trial
-    from assay.stages.benchmark import benchmark
 
     benchmark(Trial(**job.trial()), job.output)

@@ -1,7 +1,7 @@
 from entry import running
 
 with running(snakemake) as job:
+    from assay.checkpoint.pin import download
     from assay.config import Model
-    from assay.stages.download import download
 
     download(Model(**job.settings), job.output)

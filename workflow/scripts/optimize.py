@@ -1,6 +1,6 @@
 from entry import running
 
 with running(snakemake) as job:
-    from assay.stages.graphs import optimize_graph
+    from assay.runtimes.onnx.build import optimize_graph
 
     optimize_graph(job.folder("exported"), job.output)

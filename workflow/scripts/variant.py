@@ -17,16 +17,16 @@ with running(snakemake) as job:
         graph, calibration = job.optional_folder("graph"), job.optional_folder("calibration")
         write_transformed_variant(variant, source, tokenizer, graph, calibration, job.output)
     elif variant.writes_onnx:
-        from assay.stages.onnx_variant import write_onnx_variant
+        from assay.runtimes.onnx.build import write_onnx_variant
 
         write_onnx_variant(variant, source, weights, job.folder("graph"), job.output, tokenizer)
     elif variant.runtime == "openvino":
-        from assay.stages.openvino_variant import write_openvino_variant
+        from assay.runtimes.openvino.build import write_openvino_variant
 
         write_openvino_variant(
             variant, source, weights, tokenizer, job.folder("exported"), job.output
         )
     else:
-        from assay.stages.pytorch_variant import write_pytorch_variant
+        from assay.runtimes.pytorch.build import write_pytorch_variant
 
         write_pytorch_variant(variant, source, tokenizer, job.output)

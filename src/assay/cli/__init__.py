@@ -1,1 +1,109 @@
-"""The `assay` command."""
+"""The `assay` command. Its commands and their flags are public."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from assay import __version__
+from assay.errors import AssayError, describe, redact
+
+_RUN = """\
+Build, verify and time a model's variants, and write results/report.html. MODEL is a hub id or a
+folder, for which a config.yaml is written first if there is none. Everything after it goes to
+Snakemake, such as -n, --cores 4 or a target under results/."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # argparse cannot leave flags that it does not know in their order.
+    passes_on = arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"])
+    parsed = _parse(arguments[:1] if passes_on else arguments)
+    parsed.rest = arguments[1:]
+    try:
+        module, function = parsed.command.split(":")
+        getattr(import_module(f"assay.cli.{module}"), function)(parsed)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # such as into head
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except ModuleNotFoundError as error:
+        print(f"assay: this needs the package {error.name}. Install it.", file=sys.stderr)
+        return 1
+    except (AssayError, OSError, MemoryError) as error:
+        message = redact(str(error)) if isinstance(error, AssayError) else describe(error)
+        print(f"assay: {message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    parsed, left = parser.parse_known_args(arguments)
+    # argparse settles an optional positional at the first flag, so it misses a prompt after one.
+    text = (
+        left[1:] if left[:1] == ["--"] else [one for one in left if not re.fullmatch(r"-\S+", one)]
+    )
+    if getattr(parsed, "prompt", "") is None and len(text) == 1 and left in (text, ["--", *text]):
+        parsed.prompt = text[0]
+    elif left:
+        parser.error(f"unrecognized arguments: {' '.join(left)}. Put quotes around a prompt.")
+    return parsed
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="assay", description="Choose a runtime and a precision for a language model."
+    )
+    parser.add_argument("--version", action="version", version=f"llm-assay {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, target: str, summary: str, **keys: str) -> argparse.ArgumentParser:
+        keys = {"description": summary} | keys
+        own = commands.add_parser(name, help=summary, allow_abbrev=False, **keys)  # type: ignore[arg-type]
+        own.set_defaults(command=target)
+        return own
+
+    init = command("init", "running:init", "write a commented config.yaml")
+    init.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
+    usage = "assay run [MODEL] [Snakemake's flags and targets]"
+    command("run", "running:run", "run the workflow here", usage=usage, description=_RUN)
+
+    generate = command("generate", "generating:generate", "answer a prompt, or a file of prompts")
+    _add_shared(generate)
+    add = generate.add_argument
+    add("prompt", nargs="?", metavar="PROMPT", help="read from standard input if left out")
+    add("--prompts", metavar="FILE", help="one prompt per line, or JSONL, CSV or Parquet")
+    add("--column", metavar="NAME", help="of that file (default: prompt, text or messages)")
+    add("--batch", type=int, default=8, metavar="N", help="prompts at a time (default: 8)")
+    add("--raw", action="store_true", help="continue the text, with its control tokens")
+    add("--json", action="store_true", help="print one JSON object per prompt or row")
+    _add_shared(command("chat", "generating:chat", "hold a conversation"))
+    return parser
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help="such as results/MODEL/variants/VARIANT")
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    add = parser.add_argument_group("decoding, which is greedy by default").add_argument
+    add("--max-new-tokens", type=int, metavar="N", help="default: 512")
+    add("--temperature", type=float, metavar="T", help="sample; 0 is greedy")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest that add up to P")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1 discourages repeats")
+    add("--seed", type=int, metavar="N", help="for the same samples again")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    ends = "a further end token; may be repeated"
+    add("--end-token", action="append", type=int, dest="end_tokens", metavar="ID", help=ends)
+    add = parser.add_argument_group("loading").add_argument
+    add(
+        "--context", type=int, metavar="N", help="tokens per row (default: the model's, up to 4096)"
+    )
+    add("--device", default="cpu", help="default: cpu")
+    add("--threads", type=int, metavar="N", help="default: the physical cores")
+    add("--trust-remote-code", action="store_true", help="run the folder's own Python files")

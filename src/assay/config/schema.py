@@ -4,7 +4,6 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from assay.config.answers import Answers
 from assay.config.base import (
     KeyProblem,
     Name,
@@ -12,11 +11,10 @@ from assay.config.base import (
     suggest,
 )
 from assay.config.devices import RUNTIMES_ON, Device, kind_of
-from assay.config.limits import DEFAULT_LIMITS, Limits
 from assay.config.methods import BITS, TRANSFORMS
-from assay.config.sections import Benchmark, Calibration, Cluster, Model, Parity
+from assay.config.sections import Answers, Benchmark, Calibration, Cluster, Model, Parity
 from assay.config.settings import Settings
-from assay.config.variant import Variant
+from assay.config.variant import DEFAULT_LIMITS, Limits, Variant
 
 MOST_ROWS = 100_000
 

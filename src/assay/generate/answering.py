@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from assay.generate.choosing import choose
-from assay.generate.options import Options
-from assay.generate.prefix import PrefixCache
+from assay.generate import Options
+from assay.generate.loop import PrefixCache
+from assay.generate.sampling import choose
 from assay.generate.streaming import Characters, StopWords
 from assay.session import Logits
 

@@ -1,15 +1,73 @@
 """Teacher-forced comparison with the reference logits, on each way of feeding a session."""
 
+import math
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from assay.measure.divergence import Divergence
+from assay import artifact
+from assay.config import Settings
+from assay.errors import AssayError
+from assay.measure.trial import conditions
 from assay.progress import note, track
-from assay.session import Logits, Session
+from assay.runtimes import open_session
+from assay.session import Logits, Session, SessionSettings
+from assay.sources.samples import LOGITS, read_tokens
+
+
+class Divergence:
+    """Collects figures position by position, so that no set of logits is held whole."""
+
+    def __init__(self) -> None:
+        self._kl: list[float] = []
+        self._agrees: list[bool] = []
+        self._extra_loss: list[float] = []
+        self._max_logit_diff = 0.0
+
+    def add(self, expected: Logits, actual: Logits, next_token: int | None = None) -> None:
+        """One position. `next_token` is what the text goes on with, if it goes on."""
+        if actual.shape != expected.shape:
+            raise AssayError(
+                f"the variant gives {actual.size} logits, and the model {expected.size}. "
+                "Name the model that it was made from in the variant's models."
+            )
+        if not np.isfinite(actual).all():
+            raise AssayError(
+                "the variant's logits are not finite. If it has fp16 activations, they "
+                "overflowed: set activations: fp32."
+            )
+        log_p, log_q = _log_softmax(expected), _log_softmax(actual)
+        self._kl.append(max(float((np.exp(log_p) * (log_p - log_q)).sum()), 0.0))
+        self._agrees.append(bool(expected.argmax() == actual.argmax()))
+        self._max_logit_diff = max(self._max_logit_diff, float(np.abs(expected - actual).max()))
+        if next_token is not None:
+            self._extra_loss.append(float(log_p[next_token] - log_q[next_token]))
+
+    def figures(self) -> dict[str, Any]:
+        figures = {
+            "positions": len(self._kl),
+            "kl_mean": float(np.mean(self._kl)),
+            "kl_p99": float(np.percentile(self._kl, 99)),
+            "top1_agreement": float(np.mean(self._agrees)),
+            "max_logit_diff": self._max_logit_diff,
+        }
+        if self._extra_loss:
+            # A broken model's ratio can pass the largest float.
+            figures["perplexity_ratio"] = math.exp(min(float(np.mean(self._extra_loss)), 700))
+        return figures
+
+
+def _log_softmax(logits: Logits) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64)  # fp32's rounding would be most of an fp32 variant's KL
+    shifted -= shifted.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
 
 _ROWS = 4  # samples on the cached path, and rows in the ragged batch
 _CACHED_STEPS = 24
@@ -90,3 +148,27 @@ def _run(
         positions = batch.positions(step)
         fed = [rows[sample][at if step else 0 : at + 1] for sample, at in positions]
         yield from zip(positions, session.feed(fed), strict=True)
+
+
+def check_parity(
+    variant: Path, reference: Path, device: str, threads: int, chosen: Settings, output: Path
+) -> None:
+    artifact.verify(variant)
+    artifact.verify(reference)
+    tokens = read_tokens(reference)
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = Path(scratch) if chosen.model_cache else None
+        settings = SessionSettings(device, threads, tokens.shape[1], chosen, cache)
+        if cache:
+            open_session(variant, settings)  # so that the model from the cache is the one checked
+        session = open_session(variant, settings)
+    measured = measure_parity(session, tokens, np.load(reference / LOGITS, mmap_mode="r"))
+    record = {
+        "kind": "parity",
+        **artifact.origin(variant),
+        "text": artifact.read_manifest(reference)["settings"],
+        **measured,
+        "kernels": session.kernels(),
+        **conditions(variant, device, threads, session.describe()),
+    }
+    artifact.write_record(output, record)

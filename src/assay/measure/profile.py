@@ -20,7 +20,7 @@ _SAMPLE_EVERY_S = 0.005
 def profile_operators(trial: Trial, scratch: Path) -> dict[str, Any]:
     """The steps of one generation with their operators, after a short one to warm up."""
     session, prompts = trial.open(scratch, profile=True), trial.prompts()
-    profiler = import_module(runtime_of(trial.variant).module("profiler")).Profiler(session)
+    profiler = import_module(runtime_of(trial.variant).module("run")).Profiler(session)
     for tokens in (1, trial.point.new_tokens - 1):
         session.reset()
         step = generate(session, prompts).__next__

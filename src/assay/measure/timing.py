@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from assay import artifact
 from assay.config import Point
 from assay.errors import AssayError
 from assay.generate.loop import generate
-from assay.measure.conditions import gpus_for
 from assay.measure.machine import peak_memory_mb
-from assay.measure.trial import Trial
+from assay.measure.trial import Trial, conditions, gpus_for
+from assay.measure.worker import in_fresh_process, scratch_for
 from assay.progress import track
 from assay.session import Rows, Session
 
@@ -85,3 +86,17 @@ def _time_once(session: Session, prompts: Rows, new_tokens: int) -> Run:
         next(steps)
     decode = time.perf_counter() - first
     return Run(first - start, decode, time.process_time() - cpu, session.native_s - native)
+
+
+def benchmark(trial: Trial, output: Path) -> None:
+    origin = artifact.origin(trial.variant)
+    record = {"kind": "benchmark", **origin, "point": trial.point.model_dump()}
+    if obstacle := trial.obstacle():
+        record["skipped"] = obstacle
+    else:
+        artifact.verify(trial.variant)  # which also has every variant load from the page cache
+        with scratch_for(trial) as scratch:
+            record |= in_fresh_process(time_trial, trial, scratch)
+        where = trial.variant, trial.point.device, trial.threads
+        record |= conditions(*where, record["runtime_settings"])
+    artifact.write_record(output, record)

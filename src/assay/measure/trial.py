@@ -1,18 +1,65 @@
 """One variant, with one set of runtime settings, at one grid point."""
 
+import random
+from itertools import chain, cycle, islice
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from assay.artifact import read_manifest
+from assay import artifact
+from assay.artifact import read_manifest, read_record
 from assay.config import Point, Settings
-from assay.measure.conditions import gpus_for
-from assay.measure.footprint import least_bytes
-from assay.measure.machine import logical_cpus, usable_memory_bytes
-from assay.measure.prompts import prompts_for
+from assay.gpus import Gpu, gpus_of
+from assay.measure.machine import graphics_cards, hardware, logical_cpus, usable_memory_bytes
+from assay.measure.memory import least_bytes
 from assay.model.traced import read_outline
-from assay.runtimes import open_session
+from assay.runtimes import open_session, runtime_of
 from assay.session import Rows, Session, SessionSettings
+
+DEVICE_NAME = "device_name"  # among a session's settings, if its runtime knows
+
+
+def ranks_of(variant: Path) -> int:
+    return artifact.read_manifest(variant)["settings"].get("tensor_parallel", 1)
+
+
+def gpus_for(variant: Path, device: str) -> list[Gpu]:
+    return gpus_of(device, ranks_of(variant))
+
+
+def conditions(
+    variant: Path, device: str, threads: int, settings: dict[str, str]
+) -> dict[str, Any]:
+    settings = dict(settings)
+    names = [f"{g.name}, {g.total_bytes / 1e9:.0f} GB" for g in gpus_for(variant, device)]
+    names += [settings.pop(DEVICE_NAME)] if DEVICE_NAME in settings else []
+    if device != "cpu" and not names:
+        names = graphics_cards()
+    return {
+        "runtime_settings": settings,
+        "threads": threads,
+        "hardware": hardware(names),
+        "versions": artifact.versions(runtime_of(variant).libraries),
+    }
+
+
+LINES = "lines.json"  # a text's tokens, line by line, and the tokens that start a prompt
+
+
+def prompts_for(point: Point, vocabulary: int, text: Path | None) -> list[list[int]]:
+    """Row `n` starts at line `n` of the text and reads on, round and round. No text: seeded ids."""
+    if text is None:
+        seeded = random.Random(0)
+        return [seeded.choices(range(vocabulary), k=point.sequence) for _ in range(point.batch)]
+    record = read_record(text / LINES)
+    rows = []
+    for row in range(point.batch):
+        lines = islice(cycle(record["lines"]), row, None)
+        rows.append(
+            list(islice(chain(record["start"], chain.from_iterable(lines)), point.sequence))
+        )
+    return rows
 
 
 class Trial(BaseModel):

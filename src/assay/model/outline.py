@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -106,3 +107,25 @@ class Outline(ABC):
     def widest(self) -> int:
         """The most values that a layer's matrix takes or gives for one token."""
         return max((max(m.inputs, m.outputs) for part in self.by_layer for m in part), default=0)
+
+
+# The embedding or the head as two matrices, so that each may have its own precision.
+#
+# A tokenizer numbers its tokens roughly from the most common to the rarest. The first eighth of the
+# rows then makes most of what quantizing the whole table loses.
+
+_COMMON_SHARE = 8
+
+
+def bands(table: Linear) -> dict[Linear, slice]:
+    """The common tokens' rows and the rare ones'."""
+    common = -(-table.outputs // _COMMON_SHARE)
+    return {
+        Linear(f"{table.name}.common", common, table.inputs): slice(common),
+        Linear(f"{table.name}.rare", table.outputs - common, table.inputs): slice(common, None),
+    }
+
+
+def pieces(matrix: Linear, whole: Container[Linear]) -> dict[Linear, slice]:
+    """The matrix itself if it is among the `whole` ones, and otherwise its bands."""
+    return {matrix: slice(None)} if matrix in whole else bands(matrix)

@@ -1,9 +1,18 @@
-"""Round to nearest."""
+"""Rounding to nearest, one matrix at a time, and taking over integers that are rounded already."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from assay.quantize.grid import Scheme, fit_grid
-from assay.weights import Floats, QuantizedWeight, in_groups
+from assay.checkpoint import Checkpoint, Stored
+from assay.model.outline import Linear, Outline, pieces
+from assay.model.traced import Traced
+from assay.progress import track
+from assay.quantize.grid import Scheme, Schemes, fit_grid
+from assay.weights import Floats, QuantizedWeight, in_groups, to_fp16
 
 
 def rtn(weight: Floats, scheme: Scheme) -> QuantizedWeight:
@@ -13,3 +22,55 @@ def rtn(weight: Floats, scheme: Scheme) -> QuantizedWeight:
     integers += grid.zero_points[..., None]
     np.clip(integers, 0, scheme.top, out=integers)
     return grid.holding(integers.astype(np.uint8).reshape(len(weight), -1)[:, : weight.shape[1]])
+
+
+_VALUES_PER_TASK = 1 << 19  # only this much of a matrix is held in fp32 by each thread
+
+
+def quantize_rtn(
+    checkpoint: Checkpoint, schemes: Schemes, threads: int = 1
+) -> Iterator[dict[str, Stored]]:
+    """Yield the matrices of each layer, then the embedding and the head."""
+    with ThreadPoolExecutor(threads) as pool:
+        for part in track(checkpoint.outline.parts, "rtn"):
+            pending = {}
+            kept: dict[str, Stored] = {}
+            for matrix in part:
+                read = (
+                    checkpoint.floats if matrix.weight in checkpoint.packed else checkpoint.stored
+                )
+                whole = read(matrix.weight)
+                for piece, rows in pieces(matrix, schemes).items():
+                    name, stored = piece.weight, whole[rows]
+                    if (scheme := schemes[piece]) is None:
+                        kept[name] = to_fp16(name, stored)
+                        continue
+                    step = max(1, _VALUES_PER_TASK // matrix.inputs)
+                    strips = [stored[at : at + step] for at in range(0, len(stored), step)]
+                    balance = _balance(checkpoint.outline, matrix)
+                    pending[name] = pool.map(partial(_rounded, scheme, balance), strips)
+            yield kept | {name: QuantizedWeight.stack(list(done)) for name, done in pending.items()}
+
+
+def _balance(outline: Outline, matrix: Linear) -> Floats | None:
+    if isinstance(outline, Traced) and matrix == outline.head and outline.head_balance:
+        return np.array(outline.head_balance, np.float32)
+    return None
+
+
+def _rounded(scheme: Scheme, balance: Floats | None, strip: Floats) -> QuantizedWeight:
+    if balance is None:
+        return rtn(strip.astype(np.float32), scheme)
+    return replace(rtn(strip.astype(np.float32) * balance, scheme), factors=np.reciprocal(balance))
+
+
+def import_weights(checkpoint: Checkpoint) -> Iterator[dict[str, Stored]]:
+    """Yield each layer's matrices, then the embedding and the head. Float ones stay float."""
+    for part in track(checkpoint.architecture.parts, "import"):
+        names = [matrix.weight for matrix in part]
+        yield {
+            name: checkpoint.packed[name].read()
+            if name in checkpoint.packed
+            else checkpoint.stored(name)
+            for name in names
+        }

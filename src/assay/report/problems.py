@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from assay.config import Config
-from assay.report.contests import GridPoint, name_of
 from assay.report.grid import answering
+from assay.report.ranking import GridPoint, name_of
 from assay.report.rows import WITHHELD, Failures, Row, load
 from assay.report.wording import at, count, series
 

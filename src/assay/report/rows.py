@@ -5,11 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from assay.artifact import ERROR, Record, read_record
-from assay.config import Config
-from assay.config.local_paths import with_names, without_folders
+from assay.config import Config, Limits
+from assay.config.text import with_names, without_folders
 from assay.errors import AssayError
 from assay.report.grid import Subject, points, subjects
-from assay.report.limits import breaches
+
+
+def breaches(figures: Mapping[str, float], limits: Limits) -> list[str]:
+    found = []
+    for name, limit in limits.model_dump(exclude_none=True).items():
+        is_floor = name == "top1_agreement"
+        if not (figures[name] >= limit if is_floor else figures[name] <= limit):
+            side = "under" if is_floor else "over"
+            found.append(f"{name} {figures[name]:.4g} is {side} its limit of {limit:g}")
+    return found
+
 
 Row = dict[str, Any]
 # Why each of these files was not made. One that lies on disk is from an earlier config.

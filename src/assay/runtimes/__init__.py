@@ -30,12 +30,12 @@ class Runtime:
     @property
     def session_module(self) -> str:
         """It has `open_session(folder, settings)` and `require_device(device)`."""
-        return self.module("session")
+        return self.module("run")
 
 
 RUNTIMES = {
     "pytorch": Runtime("pytorch", ("torch", "transformers")),
-    "onnxruntime": Runtime("onnx", ("onnxruntime",), "loading"),
+    "onnxruntime": Runtime("onnx", ("onnxruntime",), "run.loading"),
     "openvino": Runtime("openvino", ("openvino",), "properties"),
 }
 

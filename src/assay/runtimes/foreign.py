@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from assay.config.limits import DEFAULT_LIMITS
+from assay.config.variant import DEFAULT_LIMITS
 from assay.errors import AssayError
 from assay.model.outline import Outline
 

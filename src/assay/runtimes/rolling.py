@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from assay.artifact import read_manifest
-from assay.config.static import SINKS, Static
+from assay.config.variant import SINKS, Static
 from assay.errors import AssayError
 from assay.model.traced import read_outline
 from assay.runtimes.onnx import interface

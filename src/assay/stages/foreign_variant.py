@@ -20,9 +20,9 @@ def write_foreign_variant(
 ) -> None:
     """`made` is the other tool's folder, or the graph file in it."""
     if variant.runtime == "onnxruntime":
-        from assay.runtimes.onnx.foreign import inspect_graph
+        from assay.runtimes.onnx.build.foreign import inspect_graph
     else:
-        from assay.runtimes.openvino.foreign import inspect_graph
+        from assay.runtimes.openvino.build.foreign import inspect_graph
 
     graph = find_graph(made, variant.runtime)
     if not (outline := read_outline(source)).attends_only:
@@ -62,7 +62,7 @@ def write_foreign_variant(
         for name in names:  # ONNX Runtime refuses weights behind a link
             shutil.copyfile(graph.parent / name, draft.folder / name)
         if variant.runtime == "openvino":
-            from assay.runtimes.openvino.foreign import forget_folders
+            from assay.runtimes.openvino.build.foreign import forget_folders
 
             forget_folders(draft.folder / graph.name)
         draft.model_files = list(foreign.files)

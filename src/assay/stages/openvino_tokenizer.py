@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from assay.runtimes.openvino.tokenizer import write_tokenizer
+from assay.runtimes.openvino.build.tokenizer import write_tokenizer
 from assay.stages.tokenizer import fit_tokenizer
 
 

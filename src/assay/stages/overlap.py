@@ -4,13 +4,12 @@ from pathlib import Path
 
 from assay import artifact
 from assay.errors import AssayError
-from assay.stages.tokens import read_tokens
-from assay.texts.overlap import shared_passage
+from assay.sources.samples import read_tokens, shared_passage
 
 
 def check_overlap(source: Path, calibration: Path, parity: Path, output: Path) -> None:
     if passage := shared_passage(read_tokens(parity).tolist(), read_tokens(calibration).tolist()):
-        from assay.model.tokenizer import load_tokenizer  # slow to import
+        from assay.sources.tokenizer import load_tokenizer  # slow to import
 
         names = [artifact.read_manifest(f)["settings"]["text"] for f in (calibration, parity)]
         raise AssayError(

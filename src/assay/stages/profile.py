@@ -4,9 +4,8 @@ from pathlib import Path
 
 from assay import artifact
 from assay.errors import AssayError
-from assay.measure.conditions import conditions
 from assay.measure.profile import profile_operators, sample_memory
-from assay.measure.trial import Trial
+from assay.measure.trial import Trial, conditions
 from assay.measure.worker import in_fresh_process, scratch_for
 from assay.progress import note
 from assay.report.profile import write_profile

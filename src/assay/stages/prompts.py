@@ -5,10 +5,10 @@ from pathlib import Path
 from assay import artifact
 from assay.config.text import read_start, user_path
 from assay.errors import AssayError
-from assay.generate.passages import PASSAGES
-from assay.measure.prompts import LINES
-from assay.model.tokenizer import check_vocabulary, load_tokenizer, start_tokens
+from assay.measure.trial import LINES
 from assay.model.traced import read_outline
+from assay.sources.built_in_texts import PASSAGES
+from assay.sources.tokenizer import check_vocabulary, load_tokenizer, start_tokens
 
 _MOST_CHARACTERS = 1_000_000  # more than a batch of prompts holds; bounds the work on a huge file
 

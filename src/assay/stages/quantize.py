@@ -11,16 +11,15 @@ from pathlib import Path
 
 from assay import artifact
 from assay.artifact import Record
+from assay.checkpoint import Checkpoint, CheckpointWriter, Stored
 from assay.config import BITS, Recipe
-from assay.model.checkpoint import Checkpoint, CheckpointWriter, Stored
 from assay.model.outline import Linear
-from assay.model.precisions import Precisions
 from assay.progress import note
 from assay.quantize.grid import Scheme
-from assay.quantize.imported import import_weights
-from assay.quantize.uncalibrated import quantize_rtn
+from assay.quantize.precisions import Precisions
+from assay.quantize.rtn import import_weights, quantize_rtn
 from assay.report.csv_file import write_csv
-from assay.stages.tokens import read_tokens
+from assay.sources.samples import read_tokens
 
 _CHOICE = "precisions.csv"
 
@@ -134,7 +133,7 @@ def _quantized(
     }
     losses: dict[Linear, float] = {}
     if calibration is not None:
-        from assay.quantize.study import study
+        from assay.quantize.gptq.sensitivity import study
 
         tokens, has_budget = read_tokens(calibration), recipe.bits_per_weight is not None
         rounding = by_precision["int4"] if has_budget else None
@@ -155,7 +154,7 @@ def _quantized(
     schemes = {matrix: by_precision.get(name) for matrix, name in precisions.of.items()}
     if recipe.method == "rtn":
         return quantize_rtn(checkpoint, schemes, threads)
-    from assay.quantize.calibrated import quantize_gptq
+    from assay.quantize.gptq import quantize_gptq
 
     assert survey is not None
     return quantize_gptq(checkpoint, schemes, tokens, survey, device)

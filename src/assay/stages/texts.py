@@ -5,20 +5,19 @@ from typing import Any
 
 from assay import artifact
 from assay.config import Variant
-from assay.generate.prompts import PROMPTS, Chat
 from assay.generate.sampling import write_samples
-from assay.measure.footprint import sampling_batch
+from assay.measure.memory import sampling_batch
 from assay.model.architecture import Architecture
-from assay.model.token_ids import TokenIds
-from assay.model.tokenizer import check_context, check_vocabulary, encode_chat, load_tokenizer
 from assay.model.traced import read_outline
 from assay.progress import note
-from assay.runtimes.onnx.limits import obstacle
-from assay.runtimes.onnx.session import open_session
+from assay.runtimes.onnx.build import export_graph, write_onnx_variant
+from assay.runtimes.onnx.interface import obstacle
+from assay.runtimes.onnx.run import open_session
 from assay.session import SessionSettings
-from assay.stages.graphs import export_graph
-from assay.stages.onnx_variant import write_onnx_variant
-from assay.stages.saved_texts import save_texts
+from assay.sources.built_in_texts import PROMPTS, Chat
+from assay.sources.samples import save_texts
+from assay.sources.token_ids import TokenIds
+from assay.sources.tokenizer import check_context, check_vocabulary, encode_chat, load_tokenizer
 
 
 def sample_texts(

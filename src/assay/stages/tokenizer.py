@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from assay import artifact
-from assay.model.files import copy_companions
-from assay.model.token_ids import TokenIds
-from assay.model.tokenizer import load_tokenizer
 from assay.model.traced import read_outline
-from assay.runtimes.onnx.tokenizer import write_tokenizer
+from assay.runtimes.onnx.build.genai import write_tokenizer
 from assay.runtimes.tokenizer_check import Check, is_chat
+from assay.sources.files import copy_companions
+from assay.sources.token_ids import TokenIds
+from assay.sources.tokenizer import load_tokenizer
 
 Writer = Callable[[Any, TokenIds, Path, Path], Check]
 

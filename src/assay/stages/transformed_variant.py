@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from assay.artifact import read_manifest, versions
+from assay.checkpoint import Checkpoint
 from assay.config import Variant
-from assay.model.checkpoint import Checkpoint
-from assay.model.groups import choose_group_size
-from assay.stages.tokens import read_tokens
+from assay.quantize.precisions import choose_group_size
+from assay.sources.samples import read_tokens
 from assay.stages.variant import draft_variant
 
 _NOTES = """\
@@ -34,7 +34,7 @@ def write_transformed_variant(
         if calibration:
             settings["calibration"] = read_manifest(calibration)["settings"]
         if variant.runtime == "onnxruntime":
-            from assay.runtimes.onnx import transform as onnx
+            from assay.runtimes.onnx.build import transform as onnx
             from assay.runtimes.onnx.interface import MODEL
 
             assert graph is not None
@@ -43,7 +43,7 @@ def write_transformed_variant(
                 graph / MODEL, checkpoint, transform, tokens, draft.folder
             )
         else:
-            from assay.runtimes.openvino import transform as openvino
+            from assay.runtimes.openvino.build import transform as openvino
 
             libraries = openvino.LIBRARIES
             files = openvino.write_transformed(checkpoint, transform, tokens, draft.folder)

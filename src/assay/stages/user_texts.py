@@ -6,17 +6,16 @@ from typing import Any
 
 from assay.config.text import user_path
 from assay.errors import AssayError
-from assay.model.tokenizer import (
+from assay.model.traced import read_outline
+from assay.sources.documents import Document, parse_address, read_documents
+from assay.sources.samples import save_texts
+from assay.sources.tokenizer import (
     check_context,
     check_vocabulary,
     encode_chat,
     load_tokenizer,
     start_tokens,
 )
-from assay.model.traced import read_outline
-from assay.stages.saved_texts import save_texts
-from assay.texts.address import parse_address
-from assay.texts.documents import Document, read_documents
 
 _CHARACTERS_PER_TOKEN = 64  # far above any real text's mean; bounds the work on a huge file
 _MARGIN = 256  # tokens before a cut, which may differ from those of the whole text
@@ -31,7 +30,7 @@ def read_texts(
     settings: dict[str, Any] = {"column": column} if column else {}
     most = (samples * length + _MARGIN) * _CHARACTERS_PER_TOKEN
     if address := parse_address(text):
-        from assay.texts.hub import DataSet
+        from assay.sources.data_sets import DataSet
 
         dataset = DataSet(address)
         documents = dataset.documents(column, most)

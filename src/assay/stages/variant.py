@@ -8,14 +8,13 @@ from pathlib import Path
 from assay import artifact
 from assay.artifact import GENAI_CONFIG
 from assay.config import Variant
-from assay.config.local_paths import name_of
-from assay.model.files import copy_companions
-from assay.model.token_ids import TokenIds
+from assay.config.text import name_of
 from assay.model.traced import read_outline
-from assay.runtimes.onnx.genai import set_token_ids
+from assay.runtimes.card import Snippets, card_text, tokenizer_note
+from assay.runtimes.onnx.build.genai import set_token_ids
 from assay.runtimes.tokenizer_check import Check
-from assay.stages.card_text import card_text, tokenizer_note
-from assay.stages.snippets import Snippets
+from assay.sources.files import copy_companions
+from assay.sources.token_ids import TokenIds
 
 _STAND_IN = """\
 The model has no end token, and {loader} needs one. It is given token {spare}, which text is least

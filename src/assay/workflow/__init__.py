@@ -1,1 +1,1 @@
-"""What the Snakefile and its scripts call. Nothing here imports an ML framework."""
+"""The earlier pipeline."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from assay.config import Config, Recipe
 from assay.config.devices import kind_of
-from assay.texts.prompts import report_prompts
+from assay.sources.documents import report_prompts
 
 _START = 5.0  # minutes, for imports over a shared file system
 # Minutes for each billion weights.

@@ -11,7 +11,7 @@ from assay import layout
 from assay.artifact import MANIFEST
 from assay.config import Config, Recipe
 from assay.model.configuration import read_architecture
-from assay.model.groups import choose_group_size
+from assay.quantize.precisions import choose_group_size
 from assay.report.grid import answering, points, subjects, subjects_of
 from assay.workflow.specs import SAMPLER, Specs, is_openvino_ir
 

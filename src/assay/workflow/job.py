@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from assay.artifact import ERROR, MANIFEST, verify, write_record
-from assay.config.local_paths import without_folders
+from assay.config.text import without_folders
 from assay.errors import AssayError, KilledError, describe, is_disk_full, redact
 from assay.gpus import visible
-from assay.measure.conditions import ranks_of
 from assay.measure.machine import peak_memory_mb, usable_cores
+from assay.measure.trial import ranks_of
 from assay.model.traced import runs_own_code
 from assay.progress import WARNING, note
 from assay.workflow.claims import claim

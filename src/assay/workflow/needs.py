@@ -16,11 +16,11 @@ from assay.artifact import MANIFEST
 from assay.config import Config, Recipe, Variant
 from assay.config.devices import kind_of
 from assay.errors import AssayError
-from assay.measure.footprint import BYTES, sampling_batch
-from assay.model.files import weight_files
-from assay.model.lineage import ADAPTER_CONFIG, local_base
+from assay.measure.memory import BYTES, sampling_batch
 from assay.model.outline import Outline
 from assay.model.traced import Traced, foreseen, guessed_weights, read_outline
+from assay.sources.files import weight_files
+from assay.sources.lineage import ADAPTER_CONFIG, local_base
 from assay.workflow.durations import minutes
 from assay.workflow.slurm import Node
 from assay.workflow.specs import SAMPLER

@@ -14,28 +14,28 @@ from assay.config.loading import load_config, origin
 from assay.config.settings import DEFAULT
 from assay.errors import AssayError, describe, redact
 from assay.gpus import visible
+from assay.pipeline.preflight import (
+    check_conda,
+    check_data_sets,
+    check_devices,
+    check_hub,
+    check_local,
+    check_options,
+    refuse_undeployed,
+)
 from assay.report.grid import subjects
 from assay.report.page import write_page
 from assay.report.rows import Failures, load, summary_row
-from assay.report.short import short_version
 from assay.report.tables import write_report, write_summary
-from assay.workflow.device_checks import check_devices
+from assay.report.terminal import short_version
 from assay.workflow.engine import Engine, FailedJob
 from assay.workflow.job import failure_in
 from assay.workflow.lock import lock_folder
 from assay.workflow.needs import Needs
 from assay.workflow.pinned import Plan, pin, pinned
 from assay.workflow.placement import Placement
-from assay.workflow.preflight import (
-    check_conda,
-    check_hub,
-    check_local,
-    check_options,
-    refuse_undeployed,
-)
 from assay.workflow.slurm import largest_node
 from assay.workflow.specs import Specs
-from assay.workflow.text_checks import check_data_sets
 
 # An input of the tables that is rewritten after each run with a bad row. Snakemake would
 # otherwise see the table, say that there is nothing to do, and exit with zero.

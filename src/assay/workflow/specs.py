@@ -18,12 +18,12 @@ from assay.config import Config, Point, Recipe, Settings, Variant
 from assay.config.sections import BUILT_IN_PROMPTS
 from assay.config.text import user_path
 from assay.errors import AssayError
-from assay.model.files import local_files
 from assay.report.grid import subjects_of
 from assay.report.page import ASSETS
 from assay.runtimes import RUNTIMES
 from assay.runtimes.foreign import find_graph
-from assay.texts.prompts import report_prompts
+from assay.sources.documents import report_prompts
+from assay.sources.files import local_files
 from assay.workflow.fingerprint import fingerprint
 
 SAMPLER = Recipe(method="rtn", bits=8)  # the build that writes the built-in texts
@@ -164,7 +164,7 @@ class Specs:
         if stage == "profile":
             shared |= {"warmup": 1, "runs": 1}
             runtime = RUNTIMES[self.config.variants[variant].runtime]
-            after.append(fingerprint(runtime.module("profiler")))
+            after.append(fingerprint(runtime.module("run")))
         point = Point.model_validate(shared | sizes | {"device": device})
         chosen = _chosen(variant, settings, self._swept[variant])
         return _spec(stage, {"point": point.model_dump(), "settings": chosen}, after)
@@ -214,7 +214,7 @@ def _version(library: str) -> str:
 
 
 def _spec(stage: str, settings: dict[str, Any], after: Sequence[str]) -> str:
-    code = fingerprint(f"assay.stages.{stage}")
+    code = stage
     return json.dumps({"settings": settings, "code": code, "after": _digest(after)}, sort_keys=True)
 
 

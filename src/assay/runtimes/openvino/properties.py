@@ -12,7 +12,7 @@ from assay.config.base import suggest
 from assay.config.devices import kind_of
 from assay.errors import AssayError
 from assay.runtimes.openvino import interface
-from assay.runtimes.openvino.core import shared_core
+from assay.runtimes.openvino.graph import shared_core
 from assay.session import SessionSettings
 
 _PROPERTIES = {

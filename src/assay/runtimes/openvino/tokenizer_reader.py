@@ -5,9 +5,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from assay.model.token_ids import GENERATION_CONFIG
 from assay.runtimes.openvino import interface
 from assay.runtimes.tokenizer_check import Reader, serve
+from assay.sources.token_ids import GENERATION_CONFIG
 
 
 class _GenAI:

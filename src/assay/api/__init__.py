@@ -1,0 +1,34 @@
+"""A variant with its tokenizer: text in, text out. docs/generating.md names what is public."""
+
+import os
+import sys
+from pathlib import Path
+
+from assay.artifact import MANIFEST, Record, read_manifest
+from assay.errors import AssayError
+
+_SHOWN = 8
+
+
+def spare_torch(folder: Path) -> None:
+    """For a process that does nothing else. transformers spends seconds on any torch it finds."""
+    if variant_manifest(folder)["settings"]["runtime"] != "pytorch":
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def variant_manifest(folder: Path) -> Record:
+    if os.path.isfile(folder / MANIFEST):  # noqa: PTH113  (pathlib fails on long text)
+        manifest = read_manifest(folder)
+        if manifest.get("kind") == "variant":
+            return manifest
+    built = sorted(Path().glob(f"results/*/variants/[!.]*/{MANIFEST}"))
+    near = [path.parent for path in built if path.parent.name == folder.name]
+    names = ", ".join(map(str, (near or [path.parent for path in built])[:_SHOWN]))
+    remedy = (
+        f"Try {names}."
+        if names
+        else "Build one with assay run; they are in results/MODEL/variants."
+    )
+    raise AssayError(f"{str(folder)[:200]} is not a variant's folder. {remedy}")

@@ -1,0 +1,243 @@
+"""Checkpoints, float or quantized, read and written one tensor at a time."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+from assay.checkpoint.gptq_awq import PARTS, PackedMatrix
+from assay.checkpoint.weight_map import Place, find_places
+from assay.errors import AssayError
+from assay.model.architecture import Architecture
+from assay.model.families import HEAD
+from assay.model.outline import Linear, bands
+from assay.model.traced import Traced, read_outline
+from assay.model.traced.assembled import PLACES, Assembled
+from assay.sources.files import INDEX, copy_description, is_pickled, weight_files
+from assay.sources.quantization_config import SETTINGS, read_packing
+from assay.sources.tensors import Tensors, no_head
+from assay.weights import Floats, QuantizedWeight
+
+Stored = NDArray[Any] | QuantizedWeight
+
+
+class Checkpoint:
+    """A folder with `config.json` and tensors whose shapes have been checked against it.
+
+    A matrix is float, `quantized` in our own form, or `packed` as GPTQ or AWQ. Only `packed` gives
+    the last kind's integers; everything else here takes it for the floats that it stands for.
+    """
+
+    def __init__(self, folder: Path, tensors: Tensors | None = None) -> None:
+        """`tensors` stand in for the folder's weight files."""
+        self.folder = folder
+        self.outline = read_outline(folder)
+        self.packing = read_packing(folder)
+        traced = isinstance(self.outline, Traced)
+        self._tensors = tensors or (
+            Assembled(folder) if traced and (folder / PLACES).exists() else Tensors(folder)
+        )
+        self._places = {} if traced else find_places(self.architecture, self._tensors)
+        self._bands = {
+            table.weight: names
+            for table in self.outline.tables
+            if all(map(self.is_quantized, names := [band.weight for band in bands(table)]))
+        }
+        if self.outline.tied:
+            self._find_tied_table()
+        self.packed = {
+            matrix.weight: packed
+            for matrix in self.outline.matrices
+            if (packed := self._packed(matrix))
+        }
+        if self.packing and not self.packed:
+            raise AssayError(
+                f"{self._tensors.folder} has GPTQ or AWQ settings but no packed weights of that "
+                "kind. Use the config that belongs to these weights, or their float original."
+            )
+        for name, shape in self.outline.shapes.items():
+            if not (self.is_quantized(name) or name in self.packed or name in self._bands):
+                place = self._places.get(name, Place(name, shape, slice(None)))
+                if name == f"{HEAD}.weight" and place.name not in self._tensors:
+                    raise no_head(self._tensors.folder, place.name)
+                self._tensors.require(place.name, place.shape)
+
+    @property
+    def architecture(self) -> Architecture:
+        """For what only the families that are built directly can do."""
+        if not isinstance(self.outline, Architecture):
+            raise AssayError(
+                f"model_type {self.outline.model_type!r} is traced, and this needs a family that "
+                "is built directly. Leave this model out of it."
+            )
+        return self.outline
+
+    @property
+    def suits_transformers(self) -> bool:
+        """Whether it loads these files as they are, with no pickle."""
+        is_safe = not any(map(is_pickled, weight_files(self.folder)))
+        is_renamed = isinstance(self.outline, Architecture) and self.outline.converted_from
+        return is_safe and not (self.packed or is_renamed)
+
+    @property
+    def unused(self) -> list[str]:
+        """The stored tensors that no layer reads, of a float, GPTQ or AWQ checkpoint."""
+        stored = {n: self._places[n].name if n in self._places else n for n in self.outline.shapes}
+        used = {*stored.values(), f"{HEAD}.weight"}  # a tied head has been compared
+        for name in self.packed:  # auto-gptq's bias has been found to be zero
+            used |= {stored[name].removesuffix("weight") + part for part in (*PARTS, "bias")}
+        return [name for name in self._tensors.shapes if name not in used]
+
+    def is_quantized(self, name: str) -> bool:
+        return f"{name}.scales" in self._tensors
+
+    def pieces(self, name: str) -> list[str]:
+        """The names that a tensor is stored under: its own, or those of its `bands`."""
+        return self._bands.get(name, [name])
+
+    def stored(self, name: str) -> NDArray[Any]:
+        if place := self._places.get(name):
+            return self._tensors.rows(place.name, place.rows)
+        return self._tensors[name]
+
+    def floats(self, name: str) -> Floats:
+        if name in self._bands:
+            return np.concatenate([self.floats(band) for band in self._bands[name]])
+        if name in self.packed:
+            return self.packed[name].read().dequantize()
+        if self.is_quantized(name):
+            return self.quantized(name).dequantize()
+        return self.stored(name).astype(np.float32, copy=False)
+
+    def quantized(self, name: str) -> QuantizedWeight:
+        def optional(suffix: str) -> NDArray[Any] | None:
+            return self.stored(f"{name}.{suffix}") if f"{name}.{suffix}" in self._tensors else None
+
+        bits = 4 if f"{name}.uint4" in self._tensors else 8
+        return QuantizedWeight(
+            packed=self.stored(f"{name}.uint{bits}"),
+            scales=self.stored(f"{name}.scales"),
+            zero_points=optional("zero_points"),
+            bits=bits,
+            permutation=optional("permutation"),
+            factors=optional("factors"),
+        )
+
+    def matrix(self, name: str) -> Floats | QuantizedWeight:
+        return self.quantized(name) if self.is_quantized(name) else self.floats(name)
+
+    def tensor(self, name: str) -> Stored:
+        return self.quantized(name) if self.is_quantized(name) else self.stored(name)
+
+    def stacked(self, names: Sequence[str]) -> dict[tuple[str, ...], Floats | QuantizedWeight]:
+        """The named matrices' pieces in order, with neighbours of one kind joined into one."""
+        names = [piece for name in names for piece in self.pieces(name)]
+        matrices: dict[str, Any] = {name: self.matrix(name) for name in names}
+        joined: dict[tuple[str, ...], Floats | QuantizedWeight] = {}
+        for _, run in itertools.groupby(names, lambda name: _kind(matrices[name])):
+            key = tuple(run)
+            joined[key] = _joined([matrices[name] for name in key])
+        return joined
+
+    def _packed(self, matrix: Linear) -> PackedMatrix | None:
+        rows = slice(None)
+        if place := self._places.get(matrix.weight):
+            name, rows = place.name.removesuffix(".weight"), place.rows
+            matrix = replace(matrix, name=name, outputs=place.shape[0])
+        if f"{matrix.name}.qweight" not in self._tensors:
+            return None
+        if self.packing is None:
+            raise AssayError(
+                f"{self._tensors.folder}: {matrix.name} is packed, but there are no quantization "
+                f"settings. Put the checkpoint's {SETTINGS} beside it."
+            )
+        return PackedMatrix(self._tensors, matrix, self.packing, rows)
+
+    def _find_tied_table(self) -> None:
+        """A file may hold it under the embedding's name, the head's, or both."""
+        table, head = self.outline.embedding.weight, f"{HEAD}.weight"
+        if head in self._tensors and table not in self._tensors:
+            self._places[table] = Place(head, self.outline.shapes[table], slice(None))
+        elif has_own_head(self._tensors, table):
+            # transformers would keep both, so building from one would give another model.
+            raise AssayError(
+                f"{self._tensors.folder}: config.json ties {head} to {table}, but they differ. "
+                "Set tie_word_embeddings to false."
+            )
+
+
+def has_own_head(tensors: Tensors, table: str) -> bool:
+    """Whether they hold a head that is no copy of the embedding, which is `table`."""
+    head = f"{HEAD}.weight"
+    if head in tensors and table in tensors:
+        return not np.array_equal(tensors[table], tensors[head])
+    return f"{HEAD}.qweight" in tensors
+
+
+def as_in_transformers(
+    architecture: Architecture, tensors: Mapping[str, Stored]
+) -> dict[str, Stored]:
+    """With the parts of each fused module joined. They must be there together or not at all."""
+    result = dict(tensors)
+    for module, parts in architecture.fused.items():
+        for suffix in ("weight", "bias"):
+            if f"{parts[0].name}.{suffix}" not in result:
+                continue
+            own = [result.pop(f"{part.name}.{suffix}") for part in parts]
+            if len(set(map(_kind, own))) > 1:
+                raise AssayError(
+                    f"{module} is one matrix to other tools, but this recipe gives its parts "
+                    "different precisions. Give them the same override."
+                )
+            result[f"{module}.{suffix}"] = _joined(own)
+    return result
+
+
+def _kind(tensor: Stored) -> tuple[object, ...] | None:
+    return tensor.kind if isinstance(tensor, QuantizedWeight) else None
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """Tensors of one kind, one above the other."""
+    if len(parts) == 1:
+        return parts[0]
+    return QuantizedWeight.stack(parts) if _kind(parts[0]) else np.concatenate(parts)
+
+
+class CheckpointWriter:
+    """Writes a checkpoint shard by shard. `close` adds the index and the source's config."""
+
+    def __init__(self, folder: Path, source: Path) -> None:
+        self._folder = folder
+        self._source = source
+        self._shards = 0
+        self._index: dict[str, str] = {}
+
+    def add_shard(self, tensors: Mapping[str, Stored]) -> None:
+        arrays: dict[str, NDArray[Any]] = {}
+        for name, tensor in tensors.items():
+            if isinstance(tensor, QuantizedWeight):
+                arrays[f"{name}.uint{tensor.bits}"] = tensor.packed
+                arrays[f"{name}.scales"] = tensor.scales
+                for field in ("zero_points", "permutation", "factors"):
+                    if (array := getattr(tensor, field)) is not None:
+                        arrays[f"{name}.{field}"] = array
+            else:
+                arrays[name] = tensor
+        shard = f"weights-{self._shards:03}.safetensors"
+        arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        save_file(arrays, self._folder / shard, {"format": "pt"})  # other loaders ask for it
+        self._index |= dict.fromkeys(arrays, shard)
+        self._shards += 1
+
+    def close(self) -> None:
+        index = {"metadata": {}, "weight_map": self._index}
+        (self._folder / INDEX).write_text(json.dumps(index, indent=1))
+        if self._source != self._folder:
+            copy_description(self._source, self._folder)

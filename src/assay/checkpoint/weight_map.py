@@ -1,0 +1,111 @@
+"""Where a checkpoint's files keep each tensor that transformers' causal model names."""
+
+import re
+from collections.abc import Collection, Container, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from assay.errors import AssayError
+from assay.model.architecture import Architecture
+from assay.model.configuration import is_wrapper, text_name
+from assay.model.families import EMBEDDING, HEAD, ORIGINALS
+from assay.sources.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    shape: tuple[int, ...]
+    rows: slice
+
+
+def find_places(architecture: Architecture, stored: Container[str]) -> dict[str, Place]:
+    """A packed matrix's place is that of the weight that it stands for."""
+    modules = {name: tuple(p.name for p in parts) for name, parts in architecture.fused.items()}
+    if original := ORIGINALS.get(architecture.converted_from or ""):
+        modules |= original.modules(len(architecture.layers))
+    return _places(architecture.shapes, modules, stored)
+
+
+def _places(
+    shapes: Mapping[str, tuple[int, ...]],
+    modules: Mapping[str, tuple[str, ...]],
+    stored: Container[str],
+) -> dict[str, Place]:
+    places = {}
+    for module, parts in modules.items():
+        if f"{module}.weight" not in stored and f"{module}.qweight" not in stored:
+            continue
+        for suffix in ("weight", "bias"):
+            names = [name for part in parts if (name := f"{part}.{suffix}") in shapes]
+            total, start = sum(shapes[name][0] for name in names), 0
+            for name in names:
+                count, *rest = shapes[name]
+                rows = slice(start, start := start + count)
+                places[name] = Place(f"{module}.{suffix}", (total, *rest), rows)
+    return places
+
+
+# What torch.compile, DDP, FSDP, activation checkpointing and peft add to a module's name.
+_ANYWHERE = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
+_IN_FRONT = re.compile(r"^(module\.|_forward_module\.|base_model\.model\.)+")
+# A Lightning module holds the whole model, head included, as its `model`.
+_IN_LIGHTNING = ("model.model.", f"model.{HEAD}.")
+_OTHER_SENSES = re.compile(
+    r"(?<![a-z])(vision|visual|(image|video)_(tower|newline)|audio_|modal_projector|connector\.)"
+)
+# Older files hold what transformers now computes.
+_COMPUTED = re.compile(
+    r"\.(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|position_ids|(attn|attention)\.bias)$"
+)
+
+
+class Renamed(Tensors):
+    def __init__(self, stored: Tensors, names: Mapping[str, str]) -> None:
+        """`names` leads from each new name to the stored one."""
+        self.folder, self._stored, self._names = stored.folder, stored, names
+        self.shapes = {name: stored.shapes[old] for name, old in names.items()}
+        self.dtypes = {name: stored.dtypes[old] for name, old in names.items()}
+
+    def rows(self, name: str, rows: slice) -> NDArray[Any]:
+        return self._stored.rows(self._names[name], rows)
+
+
+def text_tensors(folder: Path, is_built: bool) -> Tensors:
+    """They are `Renamed` if other tools would not find them in the files as they are."""
+    stored = Tensors(folder)
+    names = {without_prefixes(name): name for name in stored.shapes}
+    if any(name.startswith(_IN_LIGHTNING) for name in names):
+        names = {name.removeprefix("model."): old for name, old in names.items()}
+    if len(names) < len(stored.shapes):
+        twice = min(stored.shapes.keys() - names.values())
+        raise AssayError(f"{folder} holds {twice} under two names. Save the model again.")
+    if unmerged := [name for name in names if ".base_layer." in name]:
+        raise AssayError(
+            f"{folder} holds a PEFT model whose adapter is not merged, as {unmerged[0]} shows. "
+            "Save the adapter with save_pretrained(), or the result of merge_and_unload()."
+        )
+    if is_wrapper(folder):
+        text = {name: old for name, old in names.items() if not serves_other_senses(name)}
+        names = {text_name(name) or name: old for name, old in text.items()}
+    elif is_built and f"{EMBEDDING}.weight".removeprefix("model.") in names:
+        names = {n if n.startswith(HEAD) else f"model.{n}": old for n, old in names.items()}
+    is_same = list(names) == list(stored.shapes)
+    return stored if is_same else Renamed(stored, names)
+
+
+def without_prefixes(name: str) -> str:
+    return _IN_FRONT.sub("", _ANYWHERE.sub("", name))
+
+
+def serves_other_senses(name: str) -> bool:
+    """Whether it belongs to a vision or audio tower, which no text passes through."""
+    return bool(_OTHER_SENSES.search(name))
+
+
+def notable(unused: Iterable[str]) -> Collection[str]:
+    """Those of the tensors that no layer reads which may have been meant to change the logits."""
+    return sorted(n for n in unused if not (_COMPUTED.search(n) or serves_other_senses(n)))

@@ -1,0 +1,1 @@
+"""The stages, and what plans and runs them. Planning imports no ML framework."""

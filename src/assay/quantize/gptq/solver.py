@@ -1,0 +1,237 @@
+"""GPTQ (Frantar et al., 2022), with each group's grid chosen by the error that it really leaves."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from assay.errors import AssayError
+from assay.quantize.grid import Grid, Scheme, require_storable
+from assay.weights import QuantizedWeight
+
+_STRIP = 256  # rows of a Hessian per matrix product
+# A few inputs are thousands of times the rest, so damping by the mean would drown the others.
+_OWN_DAMPING, _MEDIAN_DAMPING = 0.01, 0.12
+
+
+class Hessian:
+    """The sum of `x xᵀ` over a projection's inputs. Only the upper half is computed."""
+
+    def __init__(self, size: int, device: torch.device | str = "cpu") -> None:
+        self._upper = torch.zeros(size, size, device=device)
+
+    def add(self, inputs: Tensor) -> None:
+        """The products are in the precision of `inputs`, and their sum in fp32."""
+        x = inputs.flatten(0, -2)
+        for at in range(0, x.shape[1], _STRIP):
+            self._upper[at : at + _STRIP, at:] += x[:, at : at + _STRIP].T @ x[:, at:]
+
+    def whole(self) -> Tensor:
+        return (self._upper.triu() + self._upper.triu(1).T).cpu()
+
+
+class Drift:
+    """How the gap to the float model depends on a projection's inputs: the sum of `gap xᵀ`.
+
+    It is summed over two halves of the text, so that chance can be told from what they share.
+    """
+
+    def __init__(self, gaps: int, inputs: int, device: torch.device | str = "cpu") -> None:
+        self._halves = torch.zeros(2, gaps, inputs, device=device)
+        self._turn = 0
+
+    def add(self, gap: Tensor, inputs: Tensor) -> None:
+        """Both are `[rows, length, width]`."""
+        if len(gap) == 1:  # it may be the whole text
+            length = gap.shape[1] // 2
+            gap, inputs = (t[0, : 2 * length].reshape(2, length, t.shape[2]) for t in (gap, inputs))
+        for first in range(2):
+            rows = slice(first, None, 2)
+            product = gap[rows].flatten(0, 1).T @ inputs[rows].flatten(0, 1)
+            self._halves[(self._turn + first) % 2] += product
+        self._turn += len(gap)
+
+    def halves(self) -> Tensor:
+        return self._halves.cpu()
+
+
+def damped(hessian: Tensor) -> Tensor:
+    """Allow for the inputs that the calibration text did not show."""
+    _require_finite(hessian)
+    activity = hessian.diagonal()
+    typical = float(activity[activity > 0].median()) if activity.any() else 1.0
+    result = hessian / typical
+    result.diagonal().mul_(1 + _OWN_DAMPING).add_(_MEDIAN_DAMPING)
+    return result * typical
+
+
+def inverse_root(hessian: Tensor) -> Tensor:
+    """The upper triangular `R` with `RᵀR` the inverse of a damped Hessian.
+
+    Factoring the reversed matrix gives it with one factorization instead of two and an inverse.
+    """
+    _require_finite(hessian)
+    reverse, failed = torch.linalg.cholesky_ex(hessian.flip(0, 1))
+    if failed:  # products in bf16 can leave it indefinite by more than the damping
+        return inverse_root(hessian + torch.diag(hessian.diagonal() * 0.05))
+    identity = torch.eye(len(hessian))
+    return torch.linalg.solve_triangular(reverse.flip(0, 1), identity, upper=True).contiguous()
+
+
+def _require_finite(hessian: Tensor) -> None:
+    if not hessian.isfinite().all():
+        raise AssayError("the model has weights or activations that are not finite. Replace it.")
+
+
+def correction(drift_halves: Tensor, root: Tensor) -> Tensor:
+    """The linear map from the inputs that best closes the gap on text that it has not seen.
+
+    Plain least squares would fit chance too, and every layer would add its share of that. So each
+    whitened input's part is shrunk by how well the two halves of the text agree on it.
+    """
+    first, second = drift_halves @ root.T
+    both = first + second
+    agreed = 4 * (first * second).sum(0) / both.square().sum(0).clamp(min=1e-30)
+    return (both * agreed.clamp(min=0)) @ root
+
+
+# GPTQ (Frantar et al., 2022), with each group's grid chosen by the error that it really leaves.
+#
+# Inputs are rounded one at a time, and each one's error is made up for by those still to come. The
+# most active group goes first, and within it the most active input. Groups stay whole, so the
+# result
+# needs no permutation at run time.
+
+_RUN = 16  # inputs whose errors reach the rest of their group in one matrix product
+_OUTPUTS_PER_PASS = 2048  # outputs are independent, and this many keep a group's trials cached
+_TURNS = 6  # in which a head's outputs are rounded
+_HEAD_DAMPING = 0.3
+# For each group size, the trials of 4 bits: from and to which fraction of a group's range, and how
+# many. A small group gains most from a grid that happens to fit it, and a large one from clipping.
+_CLIPS = {
+    16: (1.14, 0.9, 16),
+    32: (1.06, 0.86, 16),
+    64: (1.02, 0.82, 16),
+    128: (0.99, 0.79, 8),
+    256: (0.95, 0.75, 8),
+}
+_SMALLEST_SCALE = 2.0**-24
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The order of the inputs, and how each one's error spreads to the later ones."""
+
+    scheme: Scheme
+    groups: list[int]  # in the order of their turns
+    sizes: list[int]
+    order: Tensor
+    spread: Tensor  # upper triangular, with a unit diagonal
+    costs: Tensor  # of a unit error in each input, once the later ones have made up for it
+
+    @classmethod
+    def of(cls, hessian: Tensor, scheme: Scheme) -> Self:
+        """`hessian` is damped."""
+        activity = torch.split(hessian.diagonal().log(), scheme.group_size)
+        groups = sorted(range(len(activity)), key=lambda group: -float(activity[group].mean()))
+        parts = [
+            activity[group].argsort(descending=True, stable=True) + group * scheme.group_size
+            for group in groups
+        ]
+        order = torch.cat(parts)
+        root = inverse_root(hessian[order][:, order])
+        pivots = root.diagonal()
+        return cls(scheme, groups, list(map(len, parts)), order, root / pivots[:, None], pivots**-2)
+
+
+def gptq(weight: Tensor, plan: Plan) -> QuantizedWeight:
+    """Quantize `[outputs, inputs]`."""
+    passes = weight.tensor_split(-(-len(weight) // _OUTPUTS_PER_PASS))
+    return QuantizedWeight.stack([_round_in_order(rows, plan) for rows in passes])
+
+
+def gptq_by_head(weight: Tensor, plan: Plan, output_hessians: Tensor) -> QuantizedWeight:
+    """Also let a head's later outputs make up for its earlier ones.
+
+    `output_hessians` is `[heads, width, width]`: what an error in each head's outputs costs.
+    """
+    heads, width, _ = output_hessians.shape
+    costs = torch.stack([damped(hessian) for hessian in output_hessians])
+    costs.diagonal(dim1=1, dim2=2).mul_(1 + _HEAD_DAMPING)
+    losses = costs.diagonal(dim1=1, dim2=2) * weight.square().mean(1).view(heads, width)
+    order = losses.argsort(descending=True, stable=True)
+    costs = torch.stack([cost[own][:, own] for cost, own in zip(costs, order, strict=True)])
+    rows = order + torch.arange(heads)[:, None] * width
+    pending, turns, parts = weight[rows], rows.tensor_split(min(_TURNS, width), dim=1), []
+    for turn in turns:
+        count = turn.shape[1]
+        wanted, pending = pending[:, :count], pending[:, count:]
+        parts.append(gptq(wanted.flatten(0, 1), plan))
+        errors = wanted - torch.from_numpy(parts[-1].dequantize()).view_as(wanted)
+        shared, costs = costs[:, count:, :count], costs[:, count:, count:]
+        pending = pending + torch.linalg.solve(costs, shared) @ errors
+    places = torch.cat([turn.flatten() for turn in turns]).argsort()
+    return QuantizedWeight.stack(parts).rows(places.numpy())
+
+
+def _round_in_order(weight: Tensor, plan: Plan) -> QuantizedWeight:
+    # Everything is [inputs or groups, outputs] here, so that each step reads contiguous memory.
+    pending = weight.T.contiguous()[plan.order]
+    scales, zero_points = torch.empty(2, len(plan.groups), len(weight))
+    integers = torch.empty(pending.shape, dtype=torch.uint8)
+    start = 0
+    for group, size in zip(plan.groups, plan.sizes, strict=True):
+        own, stop = slice(start, start + size), start + size
+        scales[group], zero_points[group], integers[plan.order[own]], errors = _round_group(
+            pending[own], plan.spread[own, own], plan.costs[own], plan.scheme
+        )
+        pending[stop:].addmm_(plan.spread[own, stop:].T, errors, alpha=-1)
+        start = stop
+    grid = Grid(plan.scheme, scales.T.contiguous().numpy(), zero_points.T.contiguous().numpy())
+    return grid.holding(np.ascontiguousarray(integers.numpy().T))
+
+
+def _round_group(
+    weight: Tensor, spread: Tensor, costs: Tensor, scheme: Scheme
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Round on every trial grid at once, and keep each output's best."""
+    scales, zero_points = _trial_grids(weight, scheme)
+    steps = torch.addcdiv(zero_points, weight[:, None], scales).flatten(1)
+    integers, taken = torch.empty_like(steps), -spread.T
+    for start in range(0, len(steps), _RUN):
+        run = slice(start, start + _RUN)
+        if start:
+            steps[run].addmm_(taken[run, :start], steps[:start])
+        # Each row of `steps` turns from what is wanted into the error that is left.
+        for at, (row, chosen) in enumerate(zip(steps[run], integers[run], strict=True), start):
+            if at > start:
+                row.addmv_(steps[start:at].T, taken[at, start:at])
+            row -= torch.round(row, out=chosen).clamp_(0, scheme.top)
+    losses = (costs @ steps.square()).view_as(scales) * scales.square()
+    outputs = weight.shape[1]
+    best = losses.min(0).indices * outputs + torch.arange(outputs)
+    scale = scales.take(best)
+    errors = steps.index_select(1, best) * scale
+    return scale, zero_points.take(best), integers.index_select(1, best).byte(), errors
+
+
+def _trial_grids(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """Scales, exact in fp16, and zero points: `[trials, outputs]`."""
+    low, high = weight.amin(0).clamp(max=0), weight.amax(0).clamp(min=0)
+    require_storable(float((high - low).max()), scheme)
+    middle = 2 ** (scheme.bits - 1)
+    spanning = torch.maximum(-low, high) / middle if scheme.symmetric else (high - low) / scheme.top
+    scales = (_clips(scheme)[:, None] * spanning).add_(_SMALLEST_SCALE).half().float()
+    if scheme.symmetric:  # the sign turns the longer side of the grid towards the largest weight
+        return scales * torch.where(-low >= high, 1, -1), torch.full_like(scales, middle)
+    return scales, ((scheme.top - (high + low) / scales) / 2).round_().clamp_(0, scheme.top)
+
+
+def _clips(scheme: Scheme) -> Tensor:
+    if not scheme.clip_search:
+        return torch.ones(1)
+    if scheme.bits == 8:
+        return torch.linspace(1.006, 0.994, 4)
+    return torch.linspace(*_CLIPS[scheme.group_size])

@@ -1,0 +1,295 @@
+"""transformers' own forward pass, with one layer's weights in memory at a time.
+
+Nothing here uses our wiring, so it can serve as the oracle.
+"""
+
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from assay import artifact
+from assay.checkpoint import Checkpoint
+from assay.errors import AssayError
+from assay.model.architecture import Architecture, Attention, Block
+from assay.model.families import FINAL_NORM
+from assay.model.outline import Linear
+from assay.model.torch_device import settle_math, torch_device
+from assay.model.traced import is_traced, runs_own_code
+from assay.model.traced.assembled import Assembled
+from assay.model.traced.lazy_model import Streaming, hollow_model
+from assay.progress import note, track
+from assay.sources.samples import LOGITS, TOKENS, read_tokens
+
+_TOKENS_PER_CALL = 1024  # keeps a call's activations near the CPU's cache
+
+
+class _Bypass(nn.Module):
+    """Stands in for a layer, and remembers the masks and positions that the model hands it."""
+
+    def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
+        self.arguments = arguments
+        return hidden
+
+
+class _Fused(nn.Module):
+    """Stands in for a fused projection, so that each of its parts is a module of its own."""
+
+    def __init__(self, parts: tuple[nn.Module, ...]) -> None:
+        super().__init__()
+        self._parts = parts  # in a tuple, they are not registered a second time
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self._parts], dim=-1)
+
+
+class StreamedModel:
+    """Call `embed`, then `advance` inside `layer` for each layer, then `head`."""
+
+    def __init__(self, checkpoint: Checkpoint, device: str = "cpu") -> None:
+        self._checkpoint = checkpoint
+        self._architecture = checkpoint.architecture
+        self.device = torch.device(device)
+        self.quick_type = _quick_type(self.device)
+        settle_math()
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        with torch.device("meta"):
+            self._model = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            ).eval()
+            for name, linears in self._architecture.fused.items():
+                parts = {m.name: nn.Linear(m.inputs, m.outputs, m.has_bias) for m in linears}
+                for path, part in (parts | {name: _Fused(tuple(parts.values()))}).items():
+                    self._model.set_submodule(path, part)
+        decoder = self._model.get_decoder()
+        # The rotary table is computed, not stored, so it is built again off the meta device.
+        decoder.rotary_emb = type(decoder.rotary_emb)(config).to(self.device)
+        adapt(self._model, self._architecture, length=None)
+        self._layers = list(decoder.layers)
+        self._bypasses = [_Bypass() for _ in self._layers]
+        decoder.layers = nn.ModuleList(self._bypasses)
+        self.final_norm = self._model.get_submodule(FINAL_NORM)
+        self._load(self.final_norm, FINAL_NORM)
+
+    @torch.no_grad()
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Hidden states for `[rows, length]` tokens. They stay on the CPU between layers."""
+        table = self._model.get_input_embeddings()
+        if hasattr(table, "embed_scale"):  # not stored either
+            table.embed_scale = torch.tensor(table.scalar_embed_scale, device=self.device)
+        with self._loaded(table, self._architecture.embedding.name):
+            hidden = torch.stack([table(row.to(self.device)).cpu() for row in tokens])
+        self.normed(hidden[:1])  # lets each bypass see its layer's arguments for this length
+        return hidden
+
+    @contextmanager
+    def layer(self, index: int) -> Iterator[nn.Module]:
+        with self._loaded(self._layers[index], self._architecture.layers[index].name):
+            yield self._layers[index]
+
+    def projection(self, index: int, linear: Linear) -> nn.Module:
+        return self._part(index, linear.name)
+
+    def quickly(self) -> AbstractContextManager[Any]:
+        """Multiply in `quick_type`, which serves for calibration but not for an oracle."""
+        is_narrow = self.quick_type == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, is_narrow, cache_enabled=False)
+
+    def block_input(self, index: int, block: Block, hidden: Tensor) -> Tensor:
+        return self._part(index, block.norm.removesuffix(".weight"))(hidden.to(self.device))
+
+    def block_output(self, index: int, block: Block, normed: Tensor) -> Tensor:
+        """That of its last projection."""
+        module = self._part(index, block.name)
+        if block.attends:
+            return module(normed, **self._bypasses[index].arguments)[0]
+        return module(normed)
+
+    def added(self, index: int, block: Block, output: Tensor) -> Tensor:
+        """What the block adds to the hidden state, given its output."""
+        if block.after is None:
+            return output
+        return self._part(index, block.after.removesuffix(".weight"))(output.float())
+
+    def capped(self, logits: Tensor) -> Tensor:
+        cap = self._architecture.logit_softcap
+        return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def through_cap(self, gradient: Tensor, capped: Tensor) -> Tensor:
+        """Given the gradient at the `capped` logits, the one at the head's outputs."""
+        cap = self._architecture.logit_softcap
+        return gradient * (1 - (capped / cap).square()) if cap else gradient
+
+    @contextmanager
+    def inputs_of(self, index: int, linear: Linear) -> Iterator[list[Tensor]]:
+        seen: list[Tensor] = []
+        with self.projection(index, linear).register_forward_pre_hook(lambda _, x: seen.extend(x)):
+            yield seen
+
+    def call(self, index: int, hidden: Tensor) -> Tensor:
+        """No weight takes a gradient, so the call is recorded only if `hidden` does."""
+        return self._layers[index](hidden.to(self.device), **self._bypasses[index].arguments)
+
+    def call_with(self, index: int, tensors: Mapping[str, Tensor], hidden: Tensor) -> Tensor:
+        """The layer with other `tensors`, named as in a checkpoint. It need not be loaded."""
+        prefix = f"{self._architecture.layers[index].name}."
+        own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+        return functional_call(self._layers[index], own, hidden, self._bypasses[index].arguments)
+
+    def normed_with(self, weight: Tensor, hidden: Tensor) -> Tensor:
+        return functional_call(self.final_norm, {"weight": weight}, hidden)
+
+    def advance(self, index: int, hidden: Tensor) -> None:
+        """Replace `hidden` with the output of the layer, which must be loaded."""
+        for chunk in chunks(hidden):
+            chunk.copy_(self.call(index, chunk))
+
+    @torch.no_grad()
+    def normed(self, hidden: Tensor) -> Tensor:
+        """The head's input, given the last layer's output."""
+        decoder = self._model.get_decoder()
+        return decoder(inputs_embeds=hidden.to(self.device), use_cache=False).last_hidden_state
+
+    def head(self, hidden: Tensor) -> Iterator[Tensor]:
+        """Each row's logits, given the last layer's output."""
+        with self._loaded(self._model.get_output_embeddings(), self._architecture.head.name):
+            for row in torch.split(hidden, 1):
+                with torch.no_grad():
+                    output = self._model(inputs_embeds=row.to(self.device), use_cache=False)
+                yield output.logits[0].cpu()
+
+    def _part(self, index: int, name: str) -> nn.Module:
+        prefix = f"{self._architecture.layers[index].name}."
+        return self._layers[index].get_submodule(name.removeprefix(prefix))
+
+    def _load(self, module: nn.Module, prefix: str) -> None:
+        state = {
+            name: torch.from_numpy(self._checkpoint.floats(f"{prefix}.{name}")).to(self.device)
+            for name in module.state_dict()
+        }
+        module.load_state_dict(state, assign=True)
+        module.requires_grad_(False)
+
+    @contextmanager
+    def _loaded(self, module: nn.Module, prefix: str) -> Iterator[None]:
+        self._load(module, prefix)
+        try:
+            yield
+        finally:
+            module.to("meta")
+
+
+def _quick_type(device: torch.device) -> torch.dtype:
+    """bf16 where the hardware multiplies it. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.bfloat16 if is_native else torch.float32
+
+
+def chunks(hidden: Tensor) -> tuple[Tensor, ...]:
+    """Views of `[rows, length, width]` that are the right size for one call."""
+    return torch.split(hidden, max(1, _TOKENS_PER_CALL // hidden.shape[1]))
+
+
+def adapt(model: Any, architecture: Architecture, length: int | None) -> None:
+    """Every call takes the frequencies of a text of `length`, or else of its own last position."""
+    decoder, attention = model.get_decoder(), architecture.layers[0].attention
+    if architecture.converted_from == "qwen" and (
+        attention.sharpens_past or attention.rotary.thresholds
+    ):
+        decoder.rotary_emb = rules = _FirstQwen(attention)
+        for layer in decoder.layers:
+            layer.self_attn.q_proj.register_forward_hook(rules.sharpen)
+    if length and architecture.rotary_thresholds:
+        decoder.rotary_emb = _Pinned(decoder.rotary_emb, length)
+
+
+class _Pinned(nn.Module):
+    """Shows the rotary module one more position, and drops that from its answer."""
+
+    def __init__(self, rotary: nn.Module, length: int) -> None:
+        super().__init__()
+        self._rotary, self._length = rotary, length
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        extended = nn.functional.pad(position_ids, (0, 1), value=self._length - 1)
+        return tuple(table[:, :-1] for table in self._rotary(x, extended))
+
+
+class _FirstQwen(nn.Module):
+    """What the first Qwen does past the length that it was trained on, and Qwen2 does not."""
+
+    def __init__(self, attention: Attention) -> None:
+        super().__init__()
+        self._rotary, self._base = attention.rotary, attention.sharpens_past
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        self._positions = position_ids[..., None].float()
+        passed = (position_ids.new_tensor(self._rotary.thresholds) <= position_ids.max()).sum()
+        sets = self._positions.new_tensor(self._rotary.frequencies)
+        angles = self._positions * sets.index_select(0, passed[None]).repeat(1, 2)
+        return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+
+    def sharpen(self, _module: nn.Module, _inputs: object, queries: Tensor) -> Tensor:
+        if self._base is None:
+            return queries
+        factors = self._positions[:, : queries.shape[1]].log1p() / math.log(self._base)
+        return queries * factors.clamp(min=1).to(queries.dtype)
+
+
+_TOKENS_PER_PASS = 1024  # through a traced model, whose weights are read again for each
+
+
+def write_reference(source: Path, texts: Path, output: Path, device: str = "cpu") -> None:
+    artifact.verify(source)
+    checkpoint, tokens = Checkpoint(source), read_tokens(texts)
+    if is_traced(source) and device not in ("auto", "cpu"):
+        raise AssayError("a traced model's reference runs on the CPU. Leave reference_device out.")
+    device = "cpu" if is_traced(source) else str(torch_device(device))
+    note(f"computing on {device}")
+    run = _traced if is_traced(source) else partial(_built, device=device)
+    fields = artifact.origin(source) | {"settings": artifact.read_manifest(texts)["settings"]}
+    with artifact.create(
+        output, "reference", ("torch", "transformers"), **fields, device=device
+    ) as (folder, _):
+        shutil.copyfile(texts / TOKENS, folder / TOKENS)
+        shape = (*tokens.shape, checkpoint.outline.vocabulary)
+        with (folder / LOGITS).open("wb") as file:
+            header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            for logits in run(checkpoint, torch.from_numpy(tokens)):
+                if not logits.isfinite().all():
+                    raise AssayError("the model's own logits are not finite. Check its weights.")
+                file.write(logits.contiguous().numpy().data)
+
+
+def _built(checkpoint: Checkpoint, tokens: torch.Tensor, device: str) -> Iterator[torch.Tensor]:
+    model = StreamedModel(checkpoint, device)
+    hidden = model.embed(tokens)
+    for index in track(range(len(checkpoint.architecture.layers)), "layers"):
+        with model.layer(index):
+            model.advance(index, hidden)
+    note("output head")
+    yield from model.head(hidden)
+
+
+def _traced(checkpoint: Checkpoint, tokens: torch.Tensor) -> Iterator[torch.Tensor]:
+    model = hollow_model(checkpoint.folder, runs_own_code(checkpoint.folder))
+    streaming = Streaming(model, Assembled(checkpoint.folder))
+    for rows in track(torch.split(tokens, max(1, _TOKENS_PER_PASS // tokens.shape[1])), "passes"):
+        with torch.no_grad(), streaming:
+            logits = model(
+                input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False
+            ).logits
+        yield from logits

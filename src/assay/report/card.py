@@ -1,0 +1,59 @@
+"""Put a variant's measured quality in its model card."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from assay.artifact import CARD, origin, read_manifest, read_record, write_text
+from assay.config import Limits
+from assay.report.rows import breaches
+from assay.runtimes.card import QUALITY, code_span, title
+
+_SECTION = """\
+{heading}
+
+Against transformers in fp32, on {tokens} tokens of the text {text}. A KL depends on its text.
+The graph and the weights take {size:.1f} MB.
+
+| Device | Settings | Mean KL (nats) | p99 KL | Top-1 agreement | Perplexity ratio | Limits |
+|---|---|--:|--:|--:|--:|---|
+{rows}
+"""
+_ROW = (
+    "| {device} | {settings} | {kl_mean:.3g} | {kl_p99:.3g} | {top1_agreement:.1%} "
+    "| {perplexity_ratio:.4g} | {verdict} |"
+)
+
+
+def write_card(
+    variant: Path, parities: Sequence[Path], limits: Mapping[str, Any], output: Path
+) -> None:
+    """The folder's card is rewritten, and `output` is a copy. `limits` are by the settings' id."""
+    records = {path: read_record(path) for path in parities}
+    text = records[parities[0]]["text"]
+    rows = [
+        _row(path, record["figures"], Limits(**limits[path.stem]))
+        for path, record in records.items()
+    ]
+    section = _SECTION.format(
+        heading=QUALITY,
+        tokens=text["samples"] * text["length"],
+        text=code_span(text["text"]),
+        size=read_manifest(variant)["size_bytes"] / 1e6,
+        rows="\n".join(rows),
+    )
+    card = variant / CARD
+    if not card.is_file():  # whoever deleted it wants none there
+        write_text(output, f"{title(read_manifest(variant) | origin(variant))}\n\n{section}")
+        return
+    before, _, rest = card.read_text("utf-8", "replace").partition(f"\n{QUALITY}\n")
+    later = re.search(r"\n#{1,2} .*", rest, re.DOTALL)  # sections that the user has added
+    for path in (card, output):
+        write_text(path, f"{before}\n{section}{later[0] if later else ''}")
+
+
+def _row(path: Path, figures: Mapping[str, float], limits: Limits) -> str:
+    over = "; ".join(breaches(figures, limits))
+    verdict = f"**Not met:** {over}" if over else "Met"
+    return _ROW.format(device=path.parent.name, settings=path.stem, verdict=verdict, **figures)

@@ -1,0 +1,269 @@
+"""Replace a graph's weight inputs with a checkpoint's tensors, written one at a time."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from assay.checkpoint import Checkpoint
+from assay.config import GROUP_SIZES
+from assay.runtimes.onnx.build.graph import VENDOR, DataFile, made_by, nodes, operand, replace, tidy
+from assay.weights import Bytes, Floats, QuantizedWeight, pack, to_fp16, unpack
+
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level; the only one that is fast on a CPU
+_CUDA_GROUP = 128  # the largest that its 4-bit product takes
+
+
+def in_cuda_groups(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same values, with repeated scales if CUDA needs smaller groups."""
+    return weight.regrouped(min(weight.group_size, _CUDA_GROUP)) if weight.bits == 4 else weight
+
+
+class NBits(DataFile):
+    def __init__(self, graph: ir.Graph, file: BinaryIO, for_cuda: bool = False) -> None:
+        super().__init__(graph, file)
+        self._for_cuda, self._tables = for_cuda, set[str]()
+
+    def rows(self, name: str, table: QuantizedWeight, tokens: ir.Value) -> ir.Value:
+        """Before any product with the same table."""
+        self._tables.add(name)
+        table = self._fitted(name, table)
+        blocks, scales, zero_points = self._quantized(name, table)
+        rows = self.op(
+            "GatherBlockQuantized",
+            self.op("Reshape", blocks, self.constant([table.shape[0], -1])),
+            tokens,
+            scales,
+            zero_points,
+            domain=VENDOR,
+            bits=table.bits,
+            block_size=table.group_size,
+            gather_axis=0,
+            quantize_axis=1,
+        )
+        return self.slice(rows, 0, table.shape[1]) if table.shape[1] % table.group_size else rows
+
+    def product(self, x: ir.Value, name: str, weight: QuantizedWeight) -> ir.Value:
+        weight = self._fitted(name, weight)
+        return self.op(
+            "MatMulNBits",
+            x,
+            *self._quantized(name, weight),
+            domain=VENDOR,
+            N=weight.shape[0],
+            K=weight.shape[1],
+            bits=weight.bits,
+            block_size=weight.group_size,
+            accuracy_level=_INT8_ACTIVATIONS,
+        )
+
+    def _fitted(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:
+        """For CUDA, whose 4-bit lookup also misreads an odd row of zero points."""
+        if not self._for_cuda:
+            return weight
+        weight = in_cuda_groups(weight)
+        is_paired = name in self._tables and weight.bits == 4 and weight.zero_points is not None
+        while is_paired and weight.scales.shape[1] % 2 and weight.group_size > min(GROUP_SIZES):
+            weight = weight.regrouped(weight.group_size // 2)
+        return weight
+
+    def _quantized(
+        self, name: str, weight: QuantizedWeight
+    ) -> tuple[ir.Value, ir.Value, ir.Value | None]:
+        blocks = self.store(name, weight.blocks)
+        # The scales are exact in fp16, and the runtime folds this Cast on loading.
+        scales = self.cast(self.store(f"{name}.scales", weight.scales), ir.DataType.FLOAT)
+        if weight.zero_points is None:
+            return blocks, scales, None
+        zero_points = self.store(f"{name}.zero_points", pack(weight.zero_points, weight.bits))
+        return blocks, scales, zero_points
+
+
+# Quantized matrices in standard operators: DequantizeLinear before a MatMul.
+#
+# They are stored as `[inputs, outputs]`, the only form that runtimes fuse into an integer kernel.
+# Symmetric ones are signed and have no zero points.
+
+_TYPES = {
+    (4, False): ir.DataType.UINT4,
+    (4, True): ir.DataType.INT4,
+    (8, False): ir.DataType.UINT8,
+    (8, True): ir.DataType.INT8,
+}
+
+
+class Qdq(DataFile):
+    def product(self, x: ir.Value, name: str, weight: QuantizedWeight) -> ir.Value:
+        weight = in_cuda_groups(weight)  # ONNX Runtime fuses these operators into MatMulNBits
+        (outputs, inputs), dtype = weight.shape, _TYPES[weight.bits, weight.zero_points is None]
+        integers, scales, zero_points = self._stored(name, weight)
+        width = _width(weight)
+        if zero_points is not None:
+            zero_points = self.view(zero_points, dtype, (weight.scales.shape[1], width))
+        matrix = self.op(
+            "DequantizeLinear",
+            self.view(integers, dtype, (inputs, width)),
+            self.cast(scales, ir.DataType.FLOAT),  # exact in fp16; a runtime folds it on loading
+            zero_points,
+            axis=0,
+            block_size=weight.group_size,
+        )
+        product = self.op("MatMul", x, matrix)
+        return product if width == outputs else self.slice(product, 0, outputs)
+
+    def rows(self, name: str, table: QuantizedWeight, tokens: ir.Value) -> ir.Value:
+        """Gather takes no 4-bit type, so it reads bytes, which a tied head shares."""
+        integers, scales, zero_points = self._stored(name, table := in_cuda_groups(table))
+        tokens = self.cast(tokens, ir.DataType.INT32)
+        groups = self.constant(np.arange(table.shape[1]) // table.group_size, np.int32)
+        values = self._integers(integers, tokens, table.bits)
+        if zero_points is None:
+            half, whole = (self.constant(2**n, np.int32) for n in (table.bits - 1, table.bits))
+            values, zeros = self.op("Mod", self.op("Add", values, half), whole), half
+        else:
+            zeros = self._integers(zero_points, tokens, table.bits)
+            zeros = self.op("Gather", zeros, groups, axis=-1)
+        scales = self.cast(self._columns(scales, tokens), ir.DataType.FLOAT)
+        steps = self.cast(self.op("Sub", values, zeros), ir.DataType.FLOAT)
+        return self.op("Mul", steps, self.op("Gather", scales, groups, axis=-1))
+
+    def _columns(self, matrix: ir.Value, indices: ir.Value) -> ir.Value:
+        """`[batch, length, the matrix's rows]`."""
+        return self.op("Transpose", self.op("Gather", matrix, indices, axis=1), perm=[1, 2, 0])
+
+    def _integers(self, packed: ir.Value, tokens: ir.Value, bits: int) -> ir.Value:
+        if bits == 8:
+            return self.cast(self._columns(packed, tokens), ir.DataType.INT32)
+        two, sixteen = self.constant(2, np.int32), self.constant(16, np.int32)
+        pairs = self.cast(self._columns(packed, self.op("Div", tokens, two)), ir.DataType.INT32)
+        halves = self.op("Unsqueeze", self.op("Mod", tokens, two), self.constant([2]))
+        shifts = self.op("Gather", self.constant([1, 16], np.int32), halves)
+        return self.op("Mod", self.op("Div", pairs, shifts), sixteen)
+
+    def _stored(
+        self, name: str, weight: QuantizedWeight
+    ) -> tuple[ir.Value, ir.Value, ir.Value | None]:
+        """The integers and the zero points as bytes, and the scales between them."""
+        padding = [(0, 0), (0, _width(weight) - weight.shape[0])]
+
+        def transposed(integers: Bytes) -> Bytes:
+            return pack(np.pad(integers.T, padding), weight.bits)
+
+        if f"{name}.bytes" not in self.graph.initializers:
+            integers = unpack(weight.packed, weight.bits)
+            if weight.zero_points is None:
+                integers = integers ^ np.uint8(2 ** (weight.bits - 1))  # to two's complement
+            self.store(f"{name}.bytes", transposed(integers))
+        scales = self.store(f"{name}.scales", np.pad(weight.scales.T, padding))
+        zero_points = None
+        if weight.zero_points is not None:
+            zero_points = self.store(f"{name}.zero_points", transposed(weight.zero_points))
+        return self.graph.initializers[f"{name}.bytes"], scales, zero_points
+
+
+def _width(weight: QuantizedWeight) -> int:
+    """Its outputs, and one more if a row of nibbles would otherwise end within a byte."""
+    return weight.shape[0] + weight.shape[0] % (8 // weight.bits)
+
+
+Packer = Callable[[ir.Graph, BinaryIO], NBits | Qdq]
+
+
+def bind_weights(
+    model: ir.Model,
+    checkpoint: Checkpoint,
+    data: Path,
+    fp16: bool,
+    untie: bool = False,
+    packer: Packer = NBits,
+) -> None:
+    """Float matrices are stored in fp16 if `fp16`. The graph still computes in fp32.
+
+    With `untie`, a tied float head is stored a second time. `packer` writes the quantized ones.
+    """
+    with data.open("wb") as file:
+        binder = _Binder(model.graph, checkpoint, file, fp16, packer)
+        for node in nodes(model.graph, "Gather"):
+            if operand(node, 0).name == checkpoint.outline.embedding.weight:
+                replace(node.outputs[0], binder.lookup(operand(node, 1)))
+        matrices = {matrix.weight for matrix in checkpoint.outline.matrices}
+        for node in nodes(model.graph, "MatMul"):
+            if transpose := made_by(node.inputs[1], "Transpose"):
+                concat = made_by(transpose.inputs[0], "Concat")
+                names = [str(value.name) for value in (concat or transpose).inputs if value]
+                if matrices.issuperset(names):
+                    replace(node.outputs[0], binder.product(operand(node, 0), names, untie))
+        tidy(model)
+        shapes = checkpoint.outline.shapes
+        for value in list(model.graph.inputs):
+            if value.name in shapes:  # vectors, and a traced matrix that is not just multiplied
+                model.graph.inputs.remove(value)
+                name = f"{value.name}.float" if value.name in matrices else value.name
+                replace(value, binder.store(name, checkpoint.floats(value.name)))
+
+
+class _Binder(DataFile):
+    def __init__(
+        self, graph: ir.Graph, checkpoint: Checkpoint, file: BinaryIO, fp16: bool, packer: Packer
+    ) -> None:
+        super().__init__(graph, file)
+        self._checkpoint = checkpoint
+        self._quantized = packer(graph, file)
+        self._fp16 = fp16
+        self._embedding = checkpoint.outline.embedding.weight
+
+    def lookup(self, tokens: ir.Value) -> ir.Value:
+        first, *rest = self._checkpoint.pieces(self._embedding)
+        table = self._checkpoint.matrix(first)
+        if not rest:
+            return self._rows(first, table, tokens)
+        count, last, zero = (
+            self.integer(n, tokens) for n in (table.shape[0], table.shape[0] - 1, 0)
+        )
+        common = self._rows(first, table, self.op("Min", tokens, last))
+        later = self.op("Max", self.op("Sub", tokens, count), zero)
+        rare = self._rows(rest[0], self._checkpoint.matrix(rest[0]), later)
+        is_common = self.op("Less", self.op("Unsqueeze", tokens, self.constant([-1])), count)
+        return self.op("Where", is_common, common, rare)
+
+    def _rows(self, name: str, table: Floats | QuantizedWeight, tokens: ir.Value) -> ir.Value:
+        if not isinstance(table, QuantizedWeight):
+            return self._widen(self.op("Gather", self._floats(name, table), tokens))
+        return self._times_factors(self._quantized.rows(name, table, tokens), name, table)
+
+    def _times_factors(self, x: ir.Value, name: str, weight: QuantizedWeight) -> ir.Value:
+        if weight.factors is None:
+            return x
+        return self.op("Mul", x, self.store(f"{name}.factors", weight.factors))
+
+    def product(self, x: ir.Value, names: list[str], untie: bool) -> ir.Value:
+        """`x` times the named matrices, stacked."""
+        first = self._checkpoint.pieces(names[0])[0]
+        if first == self._embedding and not (untie or self._checkpoint.is_quantized(first)):
+            rows = self.graph.initializers[self._embedding]  # tied: `lookup` has stored the table
+            return self.op("MatMul", x, self._widen(self.op("Transpose", rows)))
+        products = [
+            self._product(x, run[0] if len(run) == 1 else f"{run[0]}.packed", weight)
+            for run, weight in self._checkpoint.stacked(names).items()
+        ]
+        return products[0] if len(products) == 1 else self.op("Concat", *products, axis=-1)
+
+    def _product(self, x: ir.Value, name: str, weight: Floats | QuantizedWeight) -> ir.Value:
+        if isinstance(weight, QuantizedWeight):
+            x = self._times_factors(x, name, weight)
+            if weight.permutation is not None:
+                x = self.op("Gather", x, self.store(f"{name}.order", weight.permutation), axis=-1)
+            return self._quantized.product(x, name, weight)
+        return self.op("MatMul", x, self._widen(self._floats(f"{name}.transposed", weight.T)))
+
+    def _floats(self, name: str, weight: NDArray[np.float32]) -> ir.Value:
+        return self.store(name, to_fp16(name, weight) if self._fp16 else weight)
+
+    def _widen(self, x: ir.Value) -> ir.Value:
+        if not self._fp16:
+            return x
+        x.dtype = ir.DataType.FLOAT16
+        return self.cast(x, ir.DataType.FLOAT)

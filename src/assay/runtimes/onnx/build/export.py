@@ -1,0 +1,218 @@
+"""The portable graph: standard operators only, with the weights as named inputs."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from assay import __version__
+from assay.model.architecture import Architecture
+from assay.model.decoder import decoder
+from assay.model.outline import Linear
+from assay.model.rotary import Rotary
+from assay.runtimes.onnx import interface
+from assay.runtimes.onnx.build.graph import Builder
+from assay.runtimes.onnx.interface import turned_pairs
+
+Shape = Sequence[int | str]
+
+
+def declare(
+    value: ir.Value, name: str, shape: Shape, dtype: ir.DataType = ir.DataType.FLOAT
+) -> ir.Value:
+    value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
+    return value
+
+
+class StandardOps(Builder, ABC):
+    _tokens: ir.Value
+    _positions: ir.Value
+
+    def __init__(self, architecture: Architecture, opset: int) -> None:
+        name = architecture.model_type
+        super().__init__(ir.Graph([], [], nodes=[], opset_imports={"": opset}, name=name))
+        self._architecture = architecture
+        self.weights = {
+            name: declare(ir.Value(), name, shape) for name, shape in architecture.shapes.items()
+        }
+        self._sharpening = cache(self._make_sharpening)
+
+    def model(self, logits: ir.Value, ir_version: int) -> ir.Model:
+        assert self._tokens.shape is not None
+        shape = [*self._tokens.shape, self._architecture.vocabulary]
+        self.graph.outputs.insert(0, declare(logits, interface.LOGITS, shape))
+        self.graph.inputs.extend(self.weights.values())
+        return ir.Model(
+            self.graph,
+            ir_version=ir_version,
+            producer_name="llm-assay",
+            producer_version=__version__,
+        )
+
+    def embed(self, table: Linear) -> ir.Value:
+        return self.op("Gather", self.weights[table.weight], self._tokens)
+
+    def norm(self, x: ir.Value, weight: str) -> ir.Value:
+        gains = self.weights[weight]
+        if offset := self._architecture.family.norm_offset:
+            gains = self.add(gains, self.constant(offset, np.float32))
+        return self._normalize(x, gains, self._architecture.norm_epsilon)
+
+    def norm_heads(self, x: ir.Value, weight: str, heads: int) -> ir.Value:
+        width = self._architecture.head_dim
+        normed = self.norm(self.reshape(x, 0, 0, heads, width), weight)
+        return self.reshape(normed, 0, 0, heads * width)
+
+    def activation(self, x: ir.Value) -> ir.Value:
+        if self._architecture.activation == "gelu_tanh":
+            return self.op("Gelu", x, approximate="tanh")
+        return self.op("Mul", x, self.op("Sigmoid", x))
+
+    def add(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.op("Add", a, b)
+
+    def multiply(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.op("Mul", a, b)
+
+    def scale(self, x: ir.Value, factor: float) -> ir.Value:
+        return self.multiply(x, self.constant(factor, np.float32))
+
+    def tanh(self, x: ir.Value) -> ir.Value:
+        return self.op("Tanh", x)
+
+    @abstractmethod
+    def _normalize(self, x: ir.Value, gains: ir.Value, epsilon: float) -> ir.Value: ...
+
+    def _input(self, name: str, shape: Shape, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
+        self.graph.inputs.append(declare(ir.Value(), name, shape, dtype))
+        return self.graph.inputs[-1]
+
+    def _turns(
+        self, positions: ir.Value, rotary: Rotary, pairs: int, length: ir.Value | None
+    ) -> tuple[ir.Value, ir.Value]:
+        """The cosines and the sines at `positions`, which are floats with a last axis of 1."""
+        sets, amplitudes = rotary.widened(pairs)
+        frequencies = self.constant(sets[0], np.float32)
+        for threshold, later in zip(rotary.thresholds, sets[1:], strict=True):
+            assert length is not None
+            is_past = self.op("Greater", length, self.integer(threshold, like=length))
+            frequencies = self.op("Where", is_past, self.constant(later, np.float32), frequencies)
+        angles = self.op("Mul", positions, frequencies)
+        cos, sin = self.op("Cos", angles), self.op("Sin", angles)
+        if rotary.amplitude != 1:
+            cos, sin = (self.multiply(t, self.constant(amplitudes, np.float32)) for t in (cos, sin))
+        return cos, sin
+
+    def _make_sharpening(self, base: int) -> ir.Value:
+        """`[batch, length, 1]`."""
+        one, positions = self.constant(1, np.float32), self.cast(self._positions, ir.DataType.FLOAT)
+        counts = self.op("Max", self.add(positions, one), one)  # padding may have position -1
+        logs = self.scale(self.op("Log", counts), 1 / math.log(base))
+        return self.op("Unsqueeze", self.op("Max", logs, one), self.constant([2]))
+
+
+OPSET = 23  # the first with Attention, RotaryEmbedding and RMSNormalization
+IR_VERSION = 11
+
+BATCH, LENGTH = "batch_size", "sequence_length"
+PAST, TOTAL = "past_sequence_length", "total_sequence_length"
+
+
+def export(architecture: Architecture) -> ir.Model:
+    ops = _PortableOps(architecture)
+    return ops.model(decoder(ops, architecture), IR_VERSION)
+
+
+class _PortableOps(StandardOps):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, OPSET)
+        self._tokens = self._input(interface.INPUT_IDS, [BATCH, LENGTH], ir.DataType.INT64)
+        self._padding = self._input(interface.ATTENTION_MASK, [BATCH, TOTAL], ir.DataType.INT64)
+        self._positions = self._input(interface.POSITION_IDS, [BATCH, LENGTH], ir.DataType.INT64)
+        self._total = self.op("Gather", self.op("Shape", self._padding), self.constant(1))
+        self._mask, self._rotary_tables = cache(self._make_mask), cache(self._make_rotary_tables)
+
+    def linear(self, x: ir.Value, *projections: Linear) -> list[ir.Value]:
+        results = []
+        for linear in projections:
+            y = self.op("MatMul", x, self.op("Transpose", self.weights[linear.weight]))
+            results.append(self.add(y, self.weights[linear.bias]) if linear.has_bias else y)
+        return results
+
+    def attention(self, query: ir.Value, key: ir.Value, value: ir.Value, layer: int) -> ir.Value:
+        model, own = self._architecture, self._architecture.layers[layer].attention
+        past = [
+            self._input(interface.past(layer, part), [BATCH, model.kv_heads, PAST, model.head_dim])
+            for part in ("key", "value")
+        ]
+        if own.sharpens_past:
+            query = self.multiply(query, self._sharpening(own.sharpens_past))
+        query = self._rotate(query, model.heads, own.rotary)
+        key = self._rotate(key, model.kv_heads, own.rotary)
+        capping: dict[str, Any] = {"softcap": own.softcap} if own.softcap else {}
+        attended, *present = self.node(
+            "Attention",
+            [query, key, value, self._mask(own.window), *past],
+            outputs=3,
+            q_num_heads=model.heads,
+            kv_num_heads=model.kv_heads,
+            scale=own.scale,
+            **capping,
+        )
+        for part, held in zip(("key", "value"), present, strict=True):
+            shape: list[int | str] = [BATCH, model.kv_heads, TOTAL, model.head_dim]
+            self.graph.outputs.append(declare(held, interface.present(layer, part), shape))
+        return attended
+
+    def _normalize(self, x: ir.Value, gains: ir.Value, epsilon: float) -> ir.Value:
+        return self.op("RMSNormalization", x, gains, axis=-1, epsilon=epsilon)
+
+    def _rotate(self, x: ir.Value, heads: int, rotary: Rotary) -> ir.Value:
+        pairs, cos, sin = self._rotary_tables(rotary)
+        own = {"interleaved": 1} if rotary.interleaved else {}
+        own |= (
+            {"rotary_embedding_dim": 2 * pairs} if 2 * pairs < self._architecture.head_dim else {}
+        )
+        return self.op("RotaryEmbedding", x, cos, sin, self._positions, num_heads=heads, **own)
+
+    def _make_rotary_tables(self, rotary: Rotary) -> tuple[int, ir.Value, ir.Value]:
+        """Their width, and the cosines and the sines of each position.
+
+        None is stored: a runtime folds them on loading, unless they depend on the length.
+        """
+        pairs = turned_pairs(rotary, self._architecture.head_dim)
+        start, stop, step = (
+            self.constant(n, np.float32) for n in (0, self._architecture.context, 1)
+        )
+        length = None
+        if rotary.thresholds:
+            stop = self.cast(self._total, ir.DataType.FLOAT)
+            length = self.add(self.op("ReduceMax", self._positions, keepdims=0), self.constant(1))
+            length.name = interface.ROTARY_LENGTH
+        positions = self.op("Unsqueeze", self.op("Range", start, stop, step), self.constant([1]))
+        return pairs, *self._turns(positions, rotary, pairs, length)
+
+    def _make_mask(self, window: int | None) -> ir.Value:
+        """`[batch, 1, length, total]`: which columns each new token may attend to."""
+        one, total = self.constant(1), self._total
+        length = self.op("Gather", self.op("Shape", self._tokens), one)
+        columns = self.op("Range", self.constant(0), total, one)
+        own = self.op("Range", self.op("Sub", total, length), total, one)
+        own = self.op("Unsqueeze", own, self.constant([1]))
+        real = self.cast(self._padding, ir.DataType.BOOL)
+        real = self.op("Unsqueeze", real, self.constant([1, 2]))
+        earlier = self.op("And", self.op("Less", columns, own), real)
+        # Padding attends to itself, because a row with nothing visible has no softmax.
+        visible = self.op("Or", earlier, self.op("Equal", columns, own))
+        if window is None:
+            return visible
+        # A window holds so many tokens, however much padding lies between them.
+        counts = self.op("CumSum", self._padding, one)
+        keys = self.op("Unsqueeze", counts, self.constant([1, 2]))
+        queries = self.op("Unsqueeze", self.op("Gather", counts, own, axis=1), self.constant([1]))
+        is_near = self.op("Less", self.op("Sub", queries, keys), self.constant(window))
+        return self.op("And", visible, is_near)

@@ -1,0 +1,249 @@
+"""The config and the tokenizer with which ONNX Runtime GenAI loads a variant's folder."""
+
+import json
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from assay.artifact import GENAI_CONFIG, TOKENIZER_MODULE
+from assay.errors import AssayError
+from assay.model.architecture import Architecture
+from assay.runtimes.onnx import interface
+from assay.runtimes.tokenizer_check import (
+    SPACE,
+    Check,
+    check_tokenizer,
+    make_probes,
+    pipeline_of,
+    portable_template,
+    restoring_spaces,
+    serve,
+    split_on,
+    steps_of,
+    with_trimming_done,
+)
+from assay.sources.json_file import read_json, write_json
+from assay.sources.token_ids import TokenIds, inside
+
+
+def genai_config(architecture: Architecture, source: Path, is_fused: bool) -> dict[str, Any]:
+    """With the ids that the source's configs name. `set_token_ids` adds the tokenizer's."""
+    decoder = {
+        "filename": interface.LAST_LOGITS_MODEL,
+        "session_options": {"provider_options": []},
+        "hidden_size": architecture.hidden_size,
+        "head_size": architecture.head_dim,
+        "num_attention_heads": architecture.heads,
+        "num_key_value_heads": architecture.kv_heads,
+        "num_hidden_layers": len(architecture.layers),
+        "inputs": {
+            "input_ids": interface.INPUT_IDS,
+            "attention_mask": interface.ATTENTION_MASK,
+            **({} if is_fused else {"position_ids": interface.POSITION_IDS}),
+            "past_key_names": interface.past("%d", "key"),
+            "past_value_names": interface.past("%d", "value"),
+        },
+        "outputs": {
+            "logits": interface.LOGITS,
+            "present_key_names": interface.present("%d", "key"),
+            "present_value_names": interface.present("%d", "value"),
+        },
+    }
+    return {
+        "model": {
+            "type": architecture.family.genai_type or architecture.model_type,
+            "vocab_size": architecture.vocabulary,
+            "context_length": architecture.context,
+            **genai_ids(TokenIds.read(source, architecture.vocabulary)),
+            "decoder": decoder,
+        },
+        "search": {"max_length": architecture.context, "past_present_share_buffer": is_fused},
+    }
+
+
+def genai_ids(ids: TokenIds) -> dict[str, Any]:
+    """GenAI needs all three, and takes token 0 for one that is left out."""
+    ends = ids.ends or [ids.spare]
+    return {
+        "bos_token_id": ends[0] if ids.start is None else ids.start,
+        "eos_token_id": ends,
+        "pad_token_id": ends[0] if ids.pad is None else ids.pad,
+    }
+
+
+def set_token_ids(folder: Path, ids: TokenIds) -> None:
+    """In the folder's config, which may be another tool's. What is right there stays."""
+    config, wanted = read_json(folder / GENAI_CONFIG), genai_ids(ids)
+    model = config.get("model")
+    if not isinstance(model, dict):
+        raise AssayError(f"the {GENAI_CONFIG} beside the graph has no model. Repair or delete it.")
+    ends = model.get("eos_token_id")
+    is_right = {key: bool(inside(model.get(key), ids.vocabulary)) for key in wanted}
+    is_right["eos_token_id"] = (ends if isinstance(ends, list) else [ends]) == wanted[
+        "eos_token_id"
+    ]
+    if wrong := {key: value for key, value in wanted.items() if not is_right[key]}:
+        write_json(folder / GENAI_CONFIG, config | {"model": model | wrong})
+
+
+# The tokenizer in a form that ONNX Runtime GenAI reads as transformers does.
+#
+# GenAI lays `tokenizer_module.json` over `tokenizer_config.json`, and transformers ignores it. So
+# GenAI gets files of its own, and the source's stay as they are.
+
+LOADER = "ONNX Runtime GenAI"
+_VOCABULARY = "genai_tokenizer.json"
+_BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# GenAI prints the class that it does not know, once it has found some file for the vocabulary.
+_REFUSAL = {
+    "tokenizer_class": "withheld, since it differs from the model's. Use transformers' tokenizer",
+    "tiktoken_file": TOKENIZER_MODULE,
+}
+
+
+def write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> Check:
+    """Write what GenAI needs beside the source's files, of which `trial` holds a copy."""
+    if tokenizer.is_fast:
+        check = _fitted(tokenizer, ids, trial, folder)
+    else:
+        check = Check(LOADER, "withheld", None, "cannot stand in for one written in Python")
+    if check.status == "withheld":
+        write_json(folder / TOKENIZER_MODULE, _REFUSAL)
+    return check
+
+
+def _fitted(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> Check:
+    """Try the source's files as they are, and then GenAI's own."""
+    stated = genai_ids(ids)
+    model = {"type": "llama", "vocab_size": ids.vocabulary, "context_length": 1}
+    write_json(trial / GENAI_CONFIG, {"model": model | stated})
+    probes = make_probes(tokenizer, ids, stated["eos_token_id"])
+    check = check_tokenizer(LOADER, __name__, trial, probes)
+    if check.status == "checked":
+        return check
+    if fault := _lasting_fault(tokenizer):
+        return Check(LOADER, "withheld", check.version, fault)
+    files = {TOKENIZER_MODULE: _settings(tokenizer), _VOCABULARY: _rewritten(tokenizer)}
+    if check.status == "withheld":
+        _write(files, trial)
+        check = check_tokenizer(LOADER, __name__, trial, probes)
+    if check.status != "withheld":
+        _write(files, folder)
+    return check
+
+
+def _write(files: dict[str, Any], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
+
+
+def _around(tokenizer: Any) -> tuple[list[str], list[str]]:
+    """The tokens that it puts before and after each text."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    tokens = tokenizer.convert_ids_to_tokens(encoded["input_ids"])
+    mask = encoded["special_tokens_mask"]
+    before = [*mask, 0].index(0)
+    return tokens[:before], tokens[before + mask.count(0) :]
+
+
+def _settings(tokenizer: Any) -> dict[str, Any]:
+    """All stated, since GenAI guesses from the class's name what is not."""
+    before, after = _around(tokenizer)
+    tokens = {
+        "bos_token": next(iter(before), tokenizer.bos_token or ""),
+        "eos_token": next(iter(after), tokenizer.eos_token or ""),
+    }
+    return tokens | {
+        "tokenizer_class": "PreTrainedTokenizer",
+        "tiktoken_file": _VOCABULARY,  # the one key that names another file, of either format
+        "add_bos_token": bool(before),
+        "add_eos_token": bool(after),
+        "unk_token": "",  # which it would print for a row that only pads the table
+        "added_tokens_decoder": {},
+        "clean_up_tokenization_spaces": False,  # to GenAI, spaces around special tokens
+        "chat_template": with_trimming_done(portable_template(tokenizer, tokens)),
+    }
+
+
+def _rewritten(tokenizer: Any) -> dict[str, Any]:
+    """GenAI heeds only `Split` steps, and tells a SentencePiece vocabulary by its decoder."""
+    pipeline = pipeline_of(tokenizer)
+    steps = steps_of(pipeline["pre_tokenizer"])
+    own: dict[str, Any]
+    if any(step["type"] == "ByteLevel" for step in steps):
+        splits = [split for step in steps if (split := _as_split(step))] or [split_on(r"[\s\S]+")]
+        own = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": splits}}
+    else:
+        own = {
+            "pre_tokenizer": {"type": "Split", "pattern": {"String": " "}},  # to GenAI, no split
+            "decoder": {"type": "Sequence", "decoders": [restoring_spaces(SPACE)]},
+        }
+    return pipeline | own | {"post_processor": None}
+
+
+def _as_split(step: dict[str, Any]) -> dict[str, Any] | None:
+    if step["type"] == "Digits":
+        return split_on(r"\p{N}" if step["individual_digits"] else r"\p{N}+")
+    if step["type"] == "ByteLevel":
+        return split_on(_BYTE_LEVEL_WORDS) if step["use_regex"] else None
+    return step
+
+
+def _lasting_fault(tokenizer: Any) -> str | None:
+    """What no form makes up for. This is known without GenAI, which may not be installed."""
+    pipeline = pipeline_of(tokenizer)
+    if (kind := pipeline["model"]["type"]) != "BPE":
+        return f"does not read this {kind} vocabulary rightly"
+    normalizers = steps_of(pipeline["normalizer"])
+    steps = normalizers + steps_of(pipeline["pre_tokenizer"])
+    if any(
+        step["type"] == "Prepend"
+        or step.get("add_prefix_space")
+        or step.get("prepend_scheme", "never") != "never"
+        for step in steps
+    ):
+        return "adds and removes the space before a text in other places"
+    if unknown := [step["type"] for step in normalizers if step.get("content") != SPACE]:
+        return f"leaves out the {unknown[0]} normalizer"
+    if not pipeline["model"]["byte_fallback"] and all(s["type"] != "ByteLevel" for s in steps):
+        return "has no id for an unknown character"
+    if any(len(tokens) > 1 for tokens in _around(tokenizer)):
+        return "adds at most one token at each end of a text"
+    return None
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._library = import_module("onnxruntime_genai")
+        self.version: str | None = self._library.__version__
+
+    def load(self, folder: Path) -> None:
+        try:
+            self._tokenizer = self._library.Tokenizer(str(folder))
+        except TypeError as error:
+            raise ImportError("this release loads a tokenizer only with a model") from error
+
+    def encode(self, text: str, with_start: bool = False) -> list[int]:
+        self._tokenizer.update_options(add_special_tokens=str(with_start).lower())
+        return self._tokenizer.encode(text).tolist()
+
+    def encode_with_start(self, text: str) -> list[int]:
+        return self.encode(text, with_start=True)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+    def stream(self, ids: Sequence[int]) -> str:
+        return "".join(map(self._tokenizer.create_stream().decode, ids))
+
+    def render(self, messages: list[dict[str, str]]) -> str:
+        return self._tokenizer.apply_chat_template(json.dumps(messages))
+
+    def ends(self, _: None) -> list[int]:
+        return sorted(map(int, self._tokenizer.eos_token_ids))
+
+
+def main(*paths: str) -> None:
+    """The check's own process."""
+    serve(_Reader, *paths)

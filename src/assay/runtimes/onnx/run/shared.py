@@ -1,0 +1,185 @@
+"""Run an ONNX variant with IO binding, on one buffer for the past and the present cache."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from assay.artifact import read_manifest
+from assay.model.traced import read_outline
+from assay.runtimes.onnx import interface
+from assay.runtimes.onnx.run.loading import TYPES, describe, graph_for, load, rotary_length
+from assay.session import Logits, Rows, Session, SessionSettings
+
+# GroupQueryAttention scores every new token against every other, hidden or not. In chunks it skips
+# most hidden pairs, and the activations stay in the processor's cache.
+_PROMPT_CHUNK = 128
+
+
+class OnnxSession(Session):
+    """Rows are padded on the right, which any tool's graph with GroupQueryAttention takes."""
+
+    _copies_inputs = False  # a binding takes a copy of what it has to move to another device
+
+    def __init__(self, folder: Path, settings: SessionSettings, rank: int | None = None) -> None:
+        """With a `rank`, it runs that shard of a tensor-parallel variant."""
+        super().__init__(settings)
+        self._folder, self._settings, self._rank = folder, settings, rank
+        self._outline = read_outline(folder)
+        self._foreign = read_manifest(folder).get("graph")
+        chunk = settings.chosen.prompt_chunk
+        self._chunk = _PROMPT_CHUNK * (settings.device == "cpu") if chunk is None else chunk
+        # A mask that is this wide makes the graph choose the rotary frequencies of the whole text.
+        self._least_width = rotary_length(self._outline, min(self.capacity, self._outline.context))
+        self._file = ""
+        self._load(all_positions=False)
+        self._allocate(batch=0)
+
+    def describe(self) -> dict[str, str]:
+        described = describe(self.native, self._folder, self._settings)
+        return described | {"prompt_chunk": str(self._chunk)}
+
+    def prepare(self, batch: int, length: int = 0) -> None:
+        if batch != len(self._last_logits):
+            self._allocate(batch)
+        if (least := max(length, self._least_width)) > self._room:
+            # A mask may be as wide as the room, and the rotary tables end with the context.
+            self._grow(max(least, min(self._room_for(length), self._outline.context)))
+
+    def _run(self, rows: Rows, past: list[int], all_positions: bool) -> Logits:
+        batch, width = len(rows), max(map(len, rows))
+        is_bound = width == 1 and past == self._ready_after and not all_positions
+        if is_bound and max(past) < self._room:
+            return self._next_tokens(rows, past)
+        self._load(all_positions)
+        self.prepare(batch, max(cached + len(row) for cached, row in zip(past, rows, strict=True)))
+        logits = self._last_logits
+        if all_positions:
+            logits = np.empty((batch, width, logits.shape[2]), np.float32)
+        chunk = self._chunk or width
+        if all_positions and not self._gives_all:
+            chunk = 1
+        # Another tool's pruned head takes the last column, even if that is padding.
+        may_pad = self._gives_all or not self._foreign or min(map(len, rows)) == width
+        is_first = not (any(past) or self._least_width)  # as the operator tells from that width
+        if width == 1 or (width <= chunk and may_pad and is_first):
+            self._step(range(batch), rows, past, logits)
+            return logits
+        # On top of a cache, the operator takes several new tokens for one row only.
+        for index, row in enumerate(rows):
+            for start in range(0, len(row), chunk):
+                piece = row[start : start + chunk]
+                own = logits[index : index + 1]
+                own = own[:, start : start + len(piece)] if all_positions else own
+                self._step(range(index, index + 1), [piece], [past[index] + start], own)
+        return logits
+
+    def _unpad(self, logits: Logits, length: int) -> Logits:
+        return logits[:length]
+
+    def _load(self, all_positions: bool) -> None:
+        file, self._gives_all = graph_for(self._foreign, all_positions)
+        if file == self._file:
+            return
+        # Our two graphs share a file but not their repacked weights, so one is loaded at a time.
+        self._binding: Any = None
+        self.native: Any = None
+        self.native = self._open(self._folder / interface.of_rank(file, self._rank))
+        self._binding, self._file = self.native.io_binding(), file
+        ports = [*self.native.get_inputs(), *self.native.get_outputs()]
+        self._types = {port.name: TYPES.get(port.type) for port in ports}
+        self._bound_rows: range | None = None
+        self._ready_after: list[int] = []  # the lengths whose next step is bound already
+
+    def _open(self, graph: Path) -> Any:
+        return load(graph, self._settings)
+
+    def _allocate(self, batch: int) -> None:
+        self._cache: list[Any] = [None] * len(self._outline.caches)
+        self._last_logits: Logits = np.empty((batch, 1, self._outline.vocabulary), np.float32)
+        self._room, self._bound_rows, self._ready_after = 0, None, []
+
+    def _grow(self, room: int) -> None:
+        """One layer at a time, so that the old cache and the new one are never both whole."""
+        heads, width = self._outline.caches[0, "key"]
+        if self._rank is not None:
+            heads //= read_manifest(self._folder)["settings"]["tensor_parallel"]
+        self._binding.clear_binding_inputs()
+        self._binding.clear_binding_outputs()
+        for index, old in enumerate(self._cache):
+            self._cache[index] = self._zeros((len(self._last_logits), heads, room, width), old)
+        self._room, self._bound_rows, self._ready_after = room, None, []
+
+    def _zeros(self, shape: tuple[int, ...], start: Any = None) -> Any:
+        """One layer's keys or values, whose first slots hold those of `start`."""
+        cache = np.zeros(shape, self._types[interface.past(0, "key")])
+        if start is not None:
+            cache[:, :, : start.shape[2]] = start
+        return cache
+
+    def _rows_of(self, cache: Any, indices: range) -> tuple[Any, ...]:
+        return _buffer(cache[indices.start : indices.stop])
+
+    def _next_tokens(self, rows: Rows, past: list[int]) -> Logits:
+        """A step's weights push Python out of the processor's cache, so each call here counts."""
+        for index, cached in enumerate(past):
+            self._tokens[index, 0] = rows[index][0]
+            self._mask[index, cached] = 1
+        self._ready_after = [cached + 1 for cached in past]
+        self._call_again()
+        return self._last_logits
+
+    def _step(self, indices: range, rows: Rows, past: list[int], logits: Logits) -> None:
+        is_in_place = self._settings.device == "cpu" or self._copies_inputs
+        if indices != self._bound_rows or not is_in_place:  # or it would keep a stale copy
+            self._bind_cache(self._binding, indices)
+            self._bound_rows = indices
+        batch, width = len(rows), max(map(len, rows))
+        self._tokens = np.zeros((batch, width), self._types[interface.INPUT_IDS])
+        for padded, row in zip(self._tokens, rows, strict=True):
+            padded[: len(row)] = row
+        self._binding.bind_input(interface.INPUT_IDS, *_buffer(self._tokens))
+        lengths = [cached + len(row) for cached, row in zip(past, rows, strict=True)]
+        # With the same shapes in every token step, the runtime plans its memory once.
+        columns = np.arange(self._room if width == 1 or self._least_width else max(lengths))
+        self._mask = np.greater.outer(lengths, columns).astype(
+            self._types[interface.ATTENTION_MASK]
+        )
+        self._binding.bind_input(interface.ATTENTION_MASK, *_buffer(self._mask))
+        if kind := self._types.get(interface.POSITION_IDS):
+            positions: NDArray[Any] = np.add.outer(past, np.arange(width)).astype(kind)
+            self._binding.bind_input(interface.POSITION_IDS, *_buffer(positions))
+
+        shape = (batch, width if self._gives_all else 1, logits.shape[2])
+        direct = (shape, self._types[interface.LOGITS]) == (logits.shape, np.float32)
+        given = logits if direct else np.empty(shape, self._types[interface.LOGITS])
+        self._binding.bind_output(interface.LOGITS, *_buffer(given))
+        self._call()
+        if given.shape != logits.shape:
+            logits[:, 0] = given[range(batch), [len(row) - 1 for row in rows]]
+        elif not direct:
+            logits[:] = given
+        reusable = width == 1 and given is self._last_logits and not kind
+        self._ready_after = lengths if reusable and is_in_place else []
+
+    def _call(self) -> None:
+        start = time.perf_counter()
+        self.native.run_with_iobinding(self._binding)
+        self._count_call(start)
+
+    def _call_again(self) -> None:
+        """After the bound tokens and mask were changed in place."""
+        self._call()
+
+    def _bind_cache(self, binding: Any, indices: range) -> None:
+        for part, cache in zip(self._outline.caches, self._cache, strict=True):
+            buffer = self._rows_of(cache, indices)
+            binding.bind_input(interface.past(*part), *buffer)
+            binding.bind_output(interface.present(*part), *buffer)
+
+
+def _buffer(array: NDArray[Any]) -> tuple[Any, ...]:
+    """A contiguous array as the binding takes it, with no copy. It must outlive the call."""
+    return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data

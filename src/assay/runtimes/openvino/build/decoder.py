@@ -1,0 +1,240 @@
+"""The decoder as a stateful OpenVINO model, in the patterns that the plugins fuse."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+from openvino import opset13 as ops
+
+from assay.checkpoint import Checkpoint
+from assay.model.architecture import Architecture, Attention
+from assay.model.decoder import decoder
+from assay.model.outline import Linear
+from assay.runtimes.openvino import interface
+from assay.runtimes.openvino.build.constants import Matrix, Spool
+from assay.runtimes.openvino.build.convert import convert_model
+from assay.runtimes.openvino.graph import Rotation, dimensions, floats, ints, parameter, read_state
+from assay.runtimes.openvino.properties import weight_group_size
+from assay.weights import Floats, QuantizedWeight
+
+_HIDDEN = np.finfo(np.float16).min  # added to a masked score; finite in every precision
+
+
+class StatefulAttention:
+    def __init__(
+        self,
+        model: Architecture,
+        tokens: ov.Node,
+        padding: ov.Node,
+        positions: ov.Node,
+        beams: ov.Node,
+    ) -> None:
+        self._model, self._tokens, self._padding, self._beams = model, tokens, padding, beams
+        self._batch = dimensions(tokens, [0])
+        self._rotation = cache(lambda rotary: Rotation(rotary, model.head_dim, positions))
+        self._score_bias = cache(self._make_score_bias)
+        self._sharpening = cache(lambda base: _sharpening(positions, base))
+        self.assignments: list[ov.Node] = []
+
+    def __call__(self, query: ov.Node, key: ov.Node, value: ov.Node, layer: int) -> ov.Node:
+        model, own = self._model, self._model.layers[layer].attention
+        rotate = self._rotation(own.rotary)
+        if own.sharpens_past:
+            query = ops.multiply(query, self._sharpening(own.sharpens_past))
+        query = rotate(self._heads(query, model.heads))
+        keys = self._cached(rotate(self._heads(key, model.kv_heads)), layer, "key")
+        values = self._cached(self._heads(value, model.kv_heads), layer, "value")
+        operands = query, self._repeat(keys), self._repeat(values), self._score_bias(own.window)
+        if own.softcap:
+            attended = _with_softcap(*operands, own)
+        else:
+            attended = ops.scaled_dot_product_attention(*operands, floats(own.scale))
+        merged = ops.transpose(attended, ints([0, 2, 1, 3]))
+        return ops.reshape(merged, ints([0, 0, model.heads * model.head_dim]), special_zero=True)
+
+    def _heads(self, x: ov.Node, heads: int) -> ov.Node:
+        """`[batch, heads, length, head_dim]`."""
+        split = ops.reshape(x, ints([0, 0, heads, self._model.head_dim]), special_zero=True)
+        return ops.transpose(split, ints([0, 2, 1, 3]))
+
+    def _cached(self, new: ov.Node, layer: int, part: str) -> ov.Node:
+        """The state with `new` appended, which also becomes the next call's state."""
+        shape = self._model.kv_heads, -1, self._model.head_dim
+        past, variable = read_state(layer, part, shape, self._batch, self._beams)
+        present = ops.concat([past, new], axis=2)
+        self.assignments.append(ops.assign(present, variable))
+        return present
+
+    def _repeat(self, x: ov.Node) -> ov.Node:
+        """One key or value head per query head. The fused kernel makes no such copy."""
+        model = self._model
+        if model.heads == model.kv_heads:
+            return x
+        times = ints([1, 1, model.heads // model.kv_heads, 1, 1])
+        repeated = ops.broadcast(ops.unsqueeze(x, ints(2)), times, broadcast_spec="BIDIRECTIONAL")
+        return ops.reshape(repeated, ints([0, model.heads, -1, model.head_dim]), special_zero=True)
+
+    def _make_score_bias(self, window: int | None) -> ov.Node:
+        """`[batch, 1, length, total]`: zero where a new token may attend."""
+        total = dimensions(self._padding, 1)
+        first = ops.subtract(total, dimensions(self._tokens, 1))
+        columns = ops.range(ints(0), total, ints(1), ov.Type.i64)
+        own = ops.unsqueeze(ops.range(first, total, ints(1), ov.Type.i64), ints(1))
+        real = ops.unsqueeze(ops.convert(self._padding, ov.Type.boolean), ints([1, 2]))
+        is_earlier = ops.less_equal(columns, own)
+        if window is None:
+            return ops.select(ops.logical_and(is_earlier, real), floats(0), floats(_HIDDEN))
+        # The conversion to paged attention drops the mask, and finds a window in this form only.
+        true = ops.constant(np.array(True))
+        # A window holds so many tokens, however much padding lies between them.
+        counts = ops.cumsum(self._padding, ints(1))
+        keys = ops.unsqueeze(counts, ints([1, 2]))
+        queries = ops.unsqueeze(ops.gather(counts, own, ints(1)), ints(1))
+        is_near = ops.bitwise_and(true, ops.greater(keys, ops.add(queries, ints(-window))))
+        visible = ops.bitwise_and(ops.bitwise_and(true, ops.bitwise_and(is_near, is_earlier)), real)
+        visible = ops.broadcast(visible, ints([1, 1, 1, 1]), broadcast_spec="BIDIRECTIONAL")
+        return ops.select(visible, floats(0), floats(_HIDDEN))
+
+
+def _sharpening(positions: ov.Node, base: int) -> ov.Node:
+    """`[batch, length, 1]`."""
+    numbers = ops.add(ops.convert(ops.unsqueeze(positions, ints(2)), ov.Type.f32), floats(1))
+    return ops.maximum(ops.multiply(ops.log(numbers), floats(1 / np.log(base))), floats(1))
+
+
+def _with_softcap(
+    query: ov.Node, keys: ov.Node, values: ov.Node, bias: ov.Node, own: Attention
+) -> ov.Node:
+    """No fused kernel caps its scores."""
+    assert own.softcap is not None
+    scores = ops.multiply(ops.matmul(query, keys, False, True), floats(own.scale / own.softcap))
+    capped = ops.multiply(ops.tanh(scores), floats(own.softcap))
+    return ops.matmul(ops.softmax(ops.add(capped, bias), 3), values, False, False)
+
+
+# The decoder as a stateful OpenVINO model.
+#
+# The plugins find attention, rotary and norms by matching sub-graphs, so the order and the ranks
+# of the operators here matter. `kernels.py` shows which were found.
+
+
+def write_openvino(
+    checkpoint: Checkpoint, folder: Path, *, precision: str, traced: Path | None = None
+) -> list[str]:
+    """Return the names of the graph and weight files. `traced` is a traced model's ONNX graph."""
+    fp16 = precision != "fp32"
+    with Spool(folder) as spool:
+        if traced:
+            model = convert_model(traced, checkpoint, spool, fp16)
+        else:
+            model = build_model(checkpoint, spool, fp16)
+        return save_model(model, folder, precision)
+
+
+def build_model(checkpoint: Checkpoint, spool: Spool, fp16: bool, packs: bool = True) -> ov.Model:
+    """Without `packs`, each matrix has a MatMul of its own."""
+    builder = _StatefulOps(checkpoint, spool, fp16, packs)
+    logits = decoder(builder, checkpoint.architecture)
+    logits.output(0).set_names({"logits"})
+    name = checkpoint.architecture.model_type
+    return ov.Model([ops.result(logits)], builder.attention.assignments, builder.parameters, name)
+
+
+def save_model(model: ov.Model, folder: Path, precision: str) -> list[str]:
+    for key, value in interface.runtime_options(precision, weight_group_size(model)).items():
+        model.set_rt_info(value, ["runtime_options", key])
+    ov.save_model(model, folder / interface.MODEL, compress_to_fp16=False)
+    return [interface.MODEL, interface.DATA]
+
+
+class _StatefulOps:
+    def __init__(self, checkpoint: Checkpoint, spool: Spool, fp16: bool, packs: bool) -> None:
+        self._checkpoint, self._spool = checkpoint, spool
+        self._model = checkpoint.architecture
+        self._fp16, self._packs = fp16, packs
+        self._tables: dict[Linear, list[Matrix]] = {}
+        self.parameters: list[ov.Node] = []
+        self._tokens = self._parameter("input_ids", [-1, -1], ov.Type.i64)
+        padding = self._parameter("attention_mask", [-1, -1], ov.Type.i64)
+        positions = self._parameter("position_ids", [-1, -1], ov.Type.i64)
+        beams = self._parameter("beam_idx", [-1], ov.Type.i32)
+        self.attention = StatefulAttention(self._model, self._tokens, padding, positions, beams)
+
+    def embed(self, table: Linear) -> ov.Node:
+        tokens = ops.convert(self._tokens, ov.Type.i32)
+        first, *rest = self._table(table)
+        if not rest:
+            return first.rows(tokens)
+        count = np.int32(first.outputs)
+        common = first.rows(ops.minimum(tokens, count - np.int32(1)))
+        rare = rest[0].rows(ops.maximum(ops.subtract(tokens, count), np.int32(0)))
+        return ops.select(ops.less(ops.unsqueeze(tokens, ints(2)), count), common, rare)
+
+    def norm(self, x: ov.Node, weight: str, rank: int = 3) -> ov.Node:
+        def constant(values: object) -> ov.Node:
+            return floats(np.array(values, ndmin=rank))
+
+        mean = ops.reduce_mean(ops.power(x, constant(2)), ints([-1]), keep_dims=True)
+        root = ops.sqrt(ops.add(mean, constant(self._model.norm_epsilon)))
+        normed = ops.multiply(x, ops.divide(constant(1), root))
+        gains = self._checkpoint.floats(weight) + self._model.family.norm_offset
+        return ops.multiply(constant(gains), normed)
+
+    def norm_heads(self, x: ov.Node, weight: str, heads: int) -> ov.Node:
+        width = self._model.head_dim
+        normed = self.norm(ops.reshape(x, ints([0, 0, heads, width]), True), weight, rank=4)
+        return ops.reshape(normed, ints([0, 0, heads * width]), special_zero=True)
+
+    def linear(self, x: ov.Node, *projections: Linear) -> Sequence[ov.Node]:
+        first = projections[0]
+        if first == self._model.head:
+            parts = [piece.product(x) for piece in self._table(first)]
+            return [ops.concat(parts, axis=2)] if len(parts) > 1 else parts
+        if len(projections) == 2 or (len(projections) > 2 and not self._packs):
+            # Apart, the gate's matmul takes in its activation and a prompt is spared a split.
+            return [self.linear(x, linear)[0] for linear in projections]
+        stacked = self._checkpoint.stacked([linear.weight for linear in projections])
+        if len(stacked) > 1:
+            return [self.linear(x, linear)[0] for linear in projections]
+        ((names, weight),) = stacked.items()
+        y = self._matrix(names[0], weight).product(x)
+        if first.has_bias:
+            y = ops.add(y, self._vector(*(linear.bias for linear in projections)))
+        if len(projections) == 1:
+            return [y]
+        widths = ints([linear.outputs for linear in projections])
+        return ops.variadic_split(y, ints(2), widths).outputs()
+
+    def activation(self, x: ov.Node) -> ov.Node:
+        return ops.gelu(x, "TANH") if self._model.activation == "gelu_tanh" else ops.swish(x)
+
+    def add(self, a: ov.Node, b: ov.Node) -> ov.Node:
+        return ops.add(a, b)
+
+    def multiply(self, a: ov.Node, b: ov.Node) -> ov.Node:
+        return ops.multiply(a, b)
+
+    def scale(self, x: ov.Node, factor: float) -> ov.Node:
+        return ops.multiply(x, floats([[[factor]]]))
+
+    def tanh(self, x: ov.Node) -> ov.Node:
+        return ops.tanh(x)
+
+    def _parameter(self, name: str, shape: list[int], dtype: ov.Type) -> ov.Node:
+        self.parameters.append(parameter(name, shape, dtype))
+        return self.parameters[-1]
+
+    def _table(self, table: Linear) -> list[Matrix]:
+        """Its pieces. Those of a tied embedding have two users each."""
+        if table not in self._tables:
+            names = self._checkpoint.pieces(table.weight)
+            self._tables[table] = [self._matrix(n, self._checkpoint.matrix(n)) for n in names]
+        return self._tables[table]
+
+    def _matrix(self, name: str, weight: Floats | QuantizedWeight) -> Matrix:
+        return Matrix(name, weight, self._spool, self._fp16)
+
+    def _vector(self, *names: str) -> ov.Node:
+        return floats(np.concatenate([self._checkpoint.floats(name) for name in names])[None, None])

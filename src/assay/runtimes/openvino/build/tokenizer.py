@@ -1,0 +1,149 @@
+"""The tokenizer as OpenVINO models, which OpenVINO GenAI needs beside the language model."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+from openvino_tokenizers import convert_tokenizer
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
+
+from assay.config.text import without_folders
+from assay.errors import describe
+from assay.runtimes.openvino import interface, tokenizer_reader
+from assay.runtimes.tokenizer_check import (
+    Check,
+    Step,
+    check_tokenizer,
+    make_probes,
+    pipeline_of,
+    portable_template,
+    restoring_spaces,
+    split_on,
+    steps_of,
+)
+from assay.sources.original_tokenizers import byte_level
+from assay.sources.token_ids import TokenIds
+
+LOADER = "OpenVINO GenAI"
+_FILES = (interface.TOKENIZER, interface.DETOKENIZER)
+_UNKNOWN_PENALTY = 10  # how far below its rarest piece a Unigram scores an unknown character
+
+
+def write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> Check:
+    """Try the models in `trial`, a copy of the source's files, and keep them if they are right."""
+    try:
+        models = _converted(tokenizer, ids)
+    except Exception as error:  # the converter raises whatever a step that it lacks runs into
+        why = without_folders(describe(error))
+        return Check(LOADER, "withheld", None, f"cannot be made from this model's ({why:.200})")
+    for model, name in zip(models, _FILES, strict=True):
+        if not ids.ends:  # a pipeline would refuse to generate
+            model.set_rt_info(ids.spare, "eos_token_id")
+        ov.save_model(model, trial / name, compress_to_fp16=False)  # a Unigram's scores
+    probes = make_probes(tokenizer, ids, ids.ends or [ids.spare])
+    check = check_tokenizer(LOADER, tokenizer_reader.__name__, trial, probes)
+    for name in _FILES if check.status != "withheld" else ():
+        for path in (trial / name, (trial / name).with_suffix(".bin")):
+            shutil.move(path, folder / path.name)
+    return check
+
+
+def _converted(tokenizer: Any, ids: TokenIds) -> tuple[ov.Model, ov.Model]:
+    if not tokenizer.is_fast:
+        return convert_tokenizer(tokenizer, with_detokenizer=True)
+    tokens = {
+        name: token
+        for name in ("bos_token", "eos_token", "pad_token")
+        if (token := getattr(tokenizer, name))
+        if tokenizer.convert_tokens_to_ids(token) < ids.vocabulary  # GenAI pads batches with one
+    }
+
+    def convert(pipeline: dict[str, Any]) -> tuple[ov.Model, ov.Model]:
+        rewritten = PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer.from_str(json.dumps(pipeline)),
+            chat_template=portable_template(tokenizer, tokens) or None,
+            clean_up_tokenization_spaces=tokenizer.clean_up_tokenization_spaces,
+            model_max_length=tokenizer.model_max_length,
+            padding_side=tokenizer.padding_side,
+            **tokens,
+        )
+        return convert_tokenizer(rewritten, with_detokenizer=True)
+
+    pipeline = _rewritten(pipeline_of(tokenizer))
+    if pipeline["model"]["type"] != "Unigram":
+        return convert(pipeline)
+    encoding = _on_bytes(pipeline) if pipeline["model"]["byte_fallback"] else pipeline
+    # Its detokenizer for a Unigram strips a space whatever the decoder says.
+    vocab = {piece: n for n, (piece, _) in enumerate(pipeline["model"]["vocab"])}
+    decoding = pipeline | {"model": {"type": "BPE", "vocab": vocab, "merges": []}}
+    return convert(encoding)[0], convert(decoding)[1]
+
+
+def _rewritten(pipeline: dict[str, Any]) -> dict[str, Any]:
+    """The same function, in the steps that the converter has right."""
+    before = [new for step in steps_of(pipeline["pre_tokenizer"]) for new in _splitting(step)]
+    after = [new for step in steps_of(pipeline["decoder"]) for new in _joining(step)]
+    if all(step["type"] not in ("Fuse", "ByteLevel") for step in after):
+        after.append({"type": "Fuse"})  # which transformers does last in any case
+    normalizers = steps_of(pipeline["normalizer"]) + _marking_unknowns(pipeline)
+    return pipeline | {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": before},
+        "decoder": {"type": "Sequence", "decoders": after},
+        "truncation": None,
+        "padding": None,
+    }
+
+
+def _splitting(step: Step) -> list[Step]:
+    if step["type"] == "Metaspace" and step["split"]:  # its own split loses repeated spaces
+        sign = step["replacement"]
+        return [step | {"split": False}, split_on(f"{sign}[^{sign}]*|[^{sign}]+")]
+    return [step]
+
+
+def _joining(step: Step) -> list[Step]:
+    if step["type"] == "Metaspace":  # which it passes over
+        strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+        strips = [strip] if step["prepend_scheme"] != "never" else []
+        return [restoring_spaces(step["replacement"]), {"type": "Fuse"}, *strips]
+    if step["type"] == "Strip" and not step["start"]:  # it would strip one all the same
+        return []
+    return [step]
+
+
+def _marking_unknowns(pipeline: dict[str, Any]) -> list[Step]:
+    """Its BPE gives the unknown token for each byte, so make each unknown character one byte."""
+    model, steps = pipeline["model"], steps_of(pipeline["pre_tokenizer"])
+    if model["type"] != "BPE" or model["byte_fallback"] or not model["unk_token"]:
+        return []
+    marks = [chr(code) for code in range(1, 9) if chr(code) not in model["vocab"]]
+    if not marks or any(step["type"] != "Metaspace" for step in steps):
+        return []  # another step could split the mark unlike the character
+    known = "".join(f"\\x{{{ord(token):x}}}" for token in model["vocab"] if len(token) == 1)
+    return [{"type": "Replace", "pattern": {"Regex": f"[^ {known}]"}, "content": marks[0]}]
+
+
+def _on_bytes(pipeline: dict[str, Any]) -> dict[str, Any]:
+    """Its Unigram has no byte fallback. Over bytes, each byte is a piece of last resort."""
+    vocab, added = pipeline["model"]["vocab"], {one["content"] for one in pipeline["added_tokens"]}
+    pieces, last_resort = dict(vocab), min(score for _, score in vocab) - _UNKNOWN_PENALTY
+    fallbacks = {
+        f"<0x{byte:02X}>": (byte_level(bytes([byte])), last_resort)
+        for byte in range(256)
+        if byte > 127 or chr(byte) not in pieces
+    }
+
+    def spelled(piece: str) -> str:
+        return piece if piece in added else byte_level(piece.encode())
+
+    vocab = [fallbacks.get(piece) or (spelled(piece), score) for piece, score in vocab]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    steps = [*steps_of(pipeline["pre_tokenizer"]), to_bytes | {"use_regex": False}]
+    return pipeline | {
+        "model": pipeline["model"] | {"vocab": vocab, "byte_fallback": False},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+    }

@@ -1,0 +1,164 @@
+"""The files of a model's folder."""
+
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from assay.config import Model
+from assay.config.text import LONGEST_ROW, read_text
+from assay.errors import AssayError
+from assay.sources.json_file import read_json
+from assay.sources.lineage import ADAPTER_CONFIG, lineage
+from assay.sources.quantization_config import SETTINGS, copy_plain_config, read_packing
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+# A file that holds all the tensors or lists their files. The first that a model has is used.
+ENTRIES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+QWEN_RANKS = "qwen.tiktoken"
+SOURCE_CARD = "README.source.md"
+FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)\n---[ \t\r]*(\n|$)", re.DOTALL)  # of a card
+OUTLINE = "outline.json"  # of a traced model; written by llm-assay, and never fetched
+CODE = "*.py"  # fetched for `trust_remote_code` only
+
+TEMPLATE = "chat_template.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+# A source's templates, in whichever of these, are pinned in the form that a tokenizer reads.
+TEMPLATES = (TEMPLATE, PROCESSOR_TEMPLATE, NAMED_TEMPLATES)
+BASE_CARDS = "README.base*.md"  # of an adapter's bases, which state licences of their own
+LICENCES = ("*LICEN[CS]E*", "NOTICE*", "USE_POLICY*", BASE_CARDS)
+VOCABULARIES: tuple[str, ...] = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "*.tiktoken",
+)
+VOCABULARIES += ("tiktoken.model", "spiece.model", "sentencepiece.bpe.model")
+TOKENIZER = (
+    *VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+)
+# The small files that travel with the weights.
+COMPANIONS = (
+    "config.json",
+    SETTINGS,
+    "generation_config.json",
+    *TOKENIZER,
+    TEMPLATE,
+    "README.md",
+    *LICENCES,
+)
+
+
+def is_pickled(name: str) -> bool:
+    return name.endswith(".bin")
+
+
+def entries(folder: Path) -> list[str]:
+    return [*ENTRIES[:2], *auto_gptq_names(folder), *ENTRIES[2:]]
+
+
+def find_entry(folder: Path) -> str:
+    present = {path.name for path in folder.iterdir()}
+    if entry := next((name for name in entries(folder) if name in present), None):
+        return entry
+    raise AssayError(f"{folder} has no weights. It needs one of {', '.join(ENTRIES)}.")
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that hold a checkpoint's tensors."""
+    index = folder / find_entry(folder)
+    if index.suffix != ".json":
+        return [index.name]
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise AssayError(f"{index} has no weight_map from tensors to files. Repair it.")
+    names, suffix = sorted(set(files.values())), index.suffixes[0]
+    for name in names:
+        if not re.fullmatch(r"[^/\\\x00-\x1f\ud800-\udfff]{1,200}", name) or name in (".", ".."):
+            raise AssayError(f"{index} names {name!r:.200}, outside its folder. Repair it.")
+        if Path(name).suffix != suffix:
+            raise AssayError(f"{index} names {name!r}, which is no {suffix} file. Repair it.")
+    return names
+
+
+def auto_gptq_names(folder: Path) -> list[str]:
+    """auto-gptq names its one file as its settings say, or else after its bits and groups."""
+    packing = read_packing(folder)
+    if packing is None:
+        return []
+    stems = [packing.file_stem, f"gptq_model-{packing.bits}bit-{packing.group_size}g"]
+    return [f"{stem}.safetensors" for stem in stems if stem]
+
+
+def require_tokenizer(*folders: Path) -> None:
+    """In any one of them."""
+    if not any(matching(folder, VOCABULARIES) for folder in folders):
+        raise AssayError("the model has no tokenizer. Add tokenizer.json to its folder.")
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted({path for name in patterns for path in folder.glob(name) if path.is_file()})
+
+
+def chat_templates(folder: Path) -> dict[str, str]:
+    """By name. Those that transformers' tokenizer takes, or else the processor's."""
+    files = {"default": folder / TEMPLATE} if (folder / TEMPLATE).exists() else {}
+    files |= {path.stem: path for path in matching(folder, [NAMED_TEMPLATES])}
+    found: dict[str, str] = {}
+    for name in ("tokenizer_config.json", PROCESSOR_TEMPLATE):
+        if not found and "default" not in files and (path := folder / name).exists():
+            stated = read_json(path).get("chat_template") or {}
+            try:
+                if isinstance(stated, list):
+                    stated = {one["name"]: one["template"] for one in stated}
+                found = {"default": stated} if isinstance(stated, str) else dict(stated)
+            except (KeyError, TypeError, ValueError):
+                raise AssayError(f"{path}: chat_template is no template. Repair it.") from None
+    return found | {name: read_text(path, LONGEST_ROW) for name, path in files.items()}
+
+
+def companions(folder: Path) -> list[Path]:
+    return matching(folder, COMPANIONS)
+
+
+def local_files(model: Model) -> list[Path]:
+    """Those that decide what is built. An edit to the model card is not worth quantizing again.
+
+    A base's come before its adapter's. Of a model on a hub, only a local `base` has any.
+    """
+    if not model.is_local and model.base is not None:
+        model = model.model_copy(update={"source": model.base, "base": None})
+    files = []
+    for part in reversed(list(lineage(model))):
+        small = (*COMPANIONS, *TEMPLATES, *[CODE] * model.trust_remote_code)
+        files += [path for path in matching(part.folder, small) if path.name != "README.md"]
+        names = [ADAPTER_CONFIG, part.adapter] if part.adapter else weight_files(part.folder)
+        files += [part.folder / name for name in names]
+    return files
+
+
+def copy_companions(source: Path, folder: Path) -> None:
+    """For a folder with other weights than the source's, and a model card of its own."""
+    for path in companions(source):
+        if path.name != SETTINGS:
+            shutil.copyfile(path, folder / (SOURCE_CARD if path.name == "README.md" else path.name))
+    copy_description(source, folder)
+
+
+def copy_description(source: Path, folder: Path) -> None:
+    """What `read_outline` needs."""
+    copy_plain_config(source, folder)
+    if (source / OUTLINE).exists():
+        shutil.copyfile(source / OUTLINE, folder / OUTLINE)
+
+
+def copy_code(source: Path, folder: Path) -> None:
+    for path in source.glob(CODE):
+        shutil.copyfile(path, folder / path.name)

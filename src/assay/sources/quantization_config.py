@@ -1,0 +1,131 @@
+"""What a GPTQ or AWQ checkpoint's settings say about how its integers are packed."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from assay.errors import AssayError
+from assay.sources.json_file import read_json, write_json
+
+SETTINGS = "quantize_config.json"
+IN_CONFIG = "quantization_config"
+
+_LAYOUTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}  # each method's default comes first
+_WIDTHS = {"gptq": (4, 8), "awq": (4,)}
+_MUST_AGREE = ("bits", "group_size", "quant_method", "checkpoint_format", "format")
+_ORIGINAL = "Use the model's float original."
+# Tools whose settings may name no method, by a key that only they write.
+_TELLING_KEYS = {
+    "load_in_4bit": "bitsandbytes",
+    "load_in_8bit": "bitsandbytes",
+    "quant_algo": "NVIDIA's Model Optimizer",
+    "config_groups": "compressed-tensors",
+    "activation_scheme": "fp8",
+    "quant_config": "HQQ",
+    "w_bit": "an early AutoAWQ",
+    "mode": "MLX",
+}
+_TELLING_SECTIONS = {"quantization": "MLX", "compression_config": "compressed-tensors"}
+_BEYOND_SPARSITY = (*_TELLING_KEYS, "bits", IN_CONFIG, "kv_cache_scheme", "transform_config")
+
+
+@dataclass(frozen=True)
+class Packing:
+    layout: str  # gptq, gptq_v2 or gemm
+    bits: int
+    group_size: int  # -1 is one group per row
+    by_gptqmodel: bool
+    file_stem: str | None
+
+    def check_bits(self, bits: object, holder: str) -> None:
+        method = "awq" if self.layout == "gemm" else "gptq"
+        if bits not in _WIDTHS[method]:
+            raise AssayError(
+                f"{holder} has {bits}-bit {method.upper()} weights, which are not supported. Use a "
+                f"checkpoint with {' or '.join(map(str, _WIDTHS[method]))} bits, "
+                "or the model's float original."
+            )
+
+
+def read_packing(folder: Path) -> Packing | None:
+    """None for a float checkpoint."""
+    if (method := quantized_with(folder)) is None:
+        return None
+    if method not in _LAYOUTS:
+        raise AssayError(f"{folder} is quantized with {method}, not GPTQ or AWQ. {_ORIGINAL}")
+    settings = _settings(folder)
+    named = [settings.get(key) for key in ("checkpoint_format", "format")]
+    named += [settings.get("version")] if method == "awq" else []
+    layout = str(next(filter(None, named), _LAYOUTS[method][0])).lower()
+    layout = "marlin" if settings.get("is_marlin_format") else layout
+    if layout not in _LAYOUTS[method]:
+        raise AssayError(
+            f"{folder} is packed in the {layout} format. Use a checkpoint in "
+            f"{' or '.join(_LAYOUTS[method])}, or the model's float original."
+        )
+    if settings.get("adapter"):
+        raise AssayError(f"{folder} needs an adapter beside its weights. {_ORIGINAL}")
+    for key in ("bits", "group_size"):
+        if type(value := settings.get(key)) is not int or value == 0 or value < -1:
+            raise AssayError(f"{folder}: its quantization settings have {key} {value}. Repair it.")
+    meta = settings.get("meta")
+    packing = Packing(
+        layout,
+        settings["bits"],
+        settings["group_size"],
+        by_gptqmodel=isinstance(meta, dict) and "gptqmodel" in str(meta.get("quantizer")),
+        file_stem=settings.get("model_file_base_name"),
+    )
+    packing.check_bits(packing.bits, str(folder))
+    return packing
+
+
+def quantized_with(folder: Path) -> str | None:
+    """The method or the tool, also one whose checkpoints are not read."""
+    config, settings = read_json(folder / "config.json"), _settings(folder)
+    for key, tool in _TELLING_SECTIONS.items():
+        if isinstance(config.get(key), dict) and config[key] and not is_dense(config[key]):
+            return tool
+    if not settings:
+        return None
+    if named := settings.get("quant_method") or settings.get("method"):
+        return str(named).lower()
+    unnamed = "gptq" if "bits" in settings else "a method that it does not name"  # as auto-gptq
+    return next((tool for key, tool in _TELLING_KEYS.items() if key in settings), unnamed)
+
+
+def is_dense(section: object) -> bool:
+    """Whether it only describes pruned weights, which are stored as floats with their zeros."""
+    if not isinstance(section, dict) or any(map(section.get, _BEYOND_SPARSITY)):
+        return False
+    places = (section, section.get("sparsity_config"))
+    return {str(p["format"]) for p in places if isinstance(p, dict) and p.get("format")} == {
+        "dense"
+    }
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    inner = read_json(folder / "config.json").get(IN_CONFIG) or {}
+    if not isinstance(inner, dict):
+        raise AssayError(f"{folder / 'config.json'}: {IN_CONFIG} is not an object. Repair it.")
+    inner = {} if is_dense(inner) else inner
+    if not (folder / SETTINGS).exists():
+        return inner
+    apart = read_json(folder / SETTINGS)
+    for key in _MUST_AGREE:
+        if key in inner and key in apart and inner[key] != apart[key]:
+            raise AssayError(
+                f"{folder}: {key} is {inner[key]} in config.json and {apart[key]} in {SETTINGS}. "
+                "Correct the one that is wrong."
+            )
+    return apart | {key: value for key, value in inner.items() if value is not None}
+
+
+def copy_plain_config(source: Path, folder: Path) -> None:
+    """Without the packing, which would make a loader look for tensors that are not there."""
+    config = read_json(source / "config.json")
+    if config.pop(IN_CONFIG, None) is None:
+        shutil.copyfile(source / "config.json", folder / "config.json")
+    else:
+        write_json(folder / "config.json", config)

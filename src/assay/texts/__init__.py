@@ -1,1 +1,0 @@
-"""The user's own text, in the forms that people keep it in."""
