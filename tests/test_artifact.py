@@ -53,5 +53,5 @@ def test_a_manifest_may_be_saved_again_but_not_changed(tmp_path, edit):
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     artifact.verify(path.parent)
     path.write_text(path.read_text().replace(*edit))
-    with pytest.raises(AssayError, match=r"manifest.json is missing or has changed .* Delete"):
+    with pytest.raises(AssayError, match=r"manifest.json is missing or has changed .* Run the"):
         artifact.verify(path.parent)

@@ -6,17 +6,25 @@ import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from assay import __version__
 from assay.config.text import name_of, with_names
 from assay.errors import AssayError
+from assay.records import (
+    FORMAT_VERSION,
+    MANIFEST,
+    REBUILD,
+    FileDigest,
+    Manifest,
+    Origin,
+    partial_of,
+    write_text,
+)
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 CARD = "README.md"  # a variant's is finished once it is measured, so its manifest leaves it out
 BASE_CARD = "README.base.md"  # that of an adapter's base
 GENAI_CONFIG = "genai_config.json"
@@ -42,17 +50,6 @@ def _installed(name: str) -> tuple[str, str]:
     return name, metadata.version(name)
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replace `path` in one step."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = _partial(path)
-    try:
-        partial.write_text(text, encoding="utf-8", newline="")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def write_record(path: Path, record: Record) -> None:
     whole = {"format_version": FORMAT_VERSION} | _shareable(record)
     write_text(path, json.dumps(whole, indent=1, allow_nan=False) + "\n")
@@ -68,9 +65,7 @@ def read_record(path: Path) -> Record:
         record = json.loads(path.read_bytes())
         version = record["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise AssayError(
-            f"{path} is missing or damaged. Delete it and run the workflow again."
-        ) from error
+        raise AssayError(f"{path} is missing or damaged. {REBUILD}") from error
     if version != FORMAT_VERSION:
         raise AssayError(
             f"{path} has format version {version}; this release reads {FORMAT_VERSION}. "
@@ -95,8 +90,7 @@ def _checksum(manifest: Record) -> str:
     ).hexdigest()
 
 
-def origin(folder: Path) -> Record:
-    """The source model's name and revision, which every manifest carries on."""
+def origin(folder: Path) -> Origin:
     manifest = read_manifest(folder)
     source, revision = manifest["source"], manifest["revision"]
     return {"source": name_of(source) if revision is None else source, "revision": revision}
@@ -113,12 +107,47 @@ def made_by(folder: Path) -> str:
     return (folder / "made_by.txt").read_text(encoding="utf-8").strip()
 
 
-@contextmanager
+@overload
 def create(
+    folder: Path, manifest: Manifest, libraries: Iterable[str] = (), /
+) -> AbstractContextManager[Path]: ...
+@overload
+def create(
+    folder: Path, kind: str, libraries: Iterable[str] = (), /, **fields: Any
+) -> AbstractContextManager[tuple[Path, Record]]: ...
+def create(folder: Path, what: Any, libraries: Iterable[str] = (), /, **fields: Any) -> Any:
+    if isinstance(what, Manifest):
+        return _create(folder, what, libraries)
+    return _create_from_fields(folder, what, libraries, **fields)
+
+
+@contextmanager
+def _create(folder: Path, manifest: Manifest, libraries: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder to fill, which becomes `folder`. `manifest` may change till then."""
+    partial = partial_of(folder)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    manifest.versions = versions(libraries)
+    try:
+        yield partial
+        manifest.files = {
+            path.name: FileDigest(bytes=path.stat().st_size, sha256=_sha256(path))
+            for path in sorted(partial.iterdir())
+            if (manifest.kind, path.name) != ("variant", CARD)
+        }
+        manifest.write(partial)
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def _create_from_fields(
     folder: Path, kind: str, libraries: Iterable[str] = (), **fields: Any
 ) -> Iterator[tuple[Path, Record]]:
     """Yield an empty folder and its manifest to fill. On success they become `folder`."""
-    partial = _partial(folder)
+    partial = partial_of(folder)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     manifest: Record = {"kind": kind, **fields, "versions": versions(libraries)}
@@ -163,7 +192,7 @@ def verify(folder: Path, hashed_up_to: float = math.inf) -> None:
         if path.is_symlink() and not path.exists():
             raise AssayError(
                 f"{path} is a link to a file that is gone. Copy the folder with cp -RL from where "
-                f"its links work, or delete {folder} and run the workflow again."
+                "its links work, or run the workflow again, which rebuilds it."
             )
         is_whole = path.is_file() and path.stat().st_size == expected["bytes"]
         if not is_whole or (
@@ -173,10 +202,7 @@ def verify(folder: Path, hashed_up_to: float = math.inf) -> None:
 
 
 def _changed(path: Path) -> AssayError:
-    return AssayError(
-        f"{path} is missing or has changed since it was written. "
-        f"Delete {path.parent} and run the workflow again."
-    )
+    return AssayError(f"{path} is missing or has changed since it was written. {REBUILD}")
 
 
 def link(target: Path, name: Path) -> None:
@@ -184,10 +210,6 @@ def link(target: Path, name: Path) -> None:
     target, folder, project = target.resolve(), name.parent.resolve(), Path.cwd()
     moves_along = target.is_relative_to(project) and folder.is_relative_to(project)
     name.symlink_to(os.path.relpath(target, folder) if moves_along else target)
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
 
 
 def _sha256(path: Path) -> str:

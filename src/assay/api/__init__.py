@@ -4,8 +4,9 @@ import os
 import sys
 from pathlib import Path
 
-from assay.artifact import MANIFEST, Record, read_manifest
+from assay.artifact import Record, read_manifest
 from assay.errors import AssayError
+from assay.records import MANIFEST
 
 _SHOWN = 8
 

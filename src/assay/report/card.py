@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from assay.artifact import CARD, origin, read_manifest, read_record, write_text
+from assay.artifact import CARD, origin, read_manifest, read_record
 from assay.config import Limits
+from assay.records import write_text
 from assay.report.rows import breaches
 from assay.runtimes.card import QUALITY, code_span, title
 

@@ -5,7 +5,7 @@ import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from assay.artifact import write_text
+from assay.records import write_text
 
 # With their full-width forms, which East Asian spreadsheets take for the same signs.
 _FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")

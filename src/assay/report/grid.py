@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from assay import layout
-from assay.artifact import MANIFEST
 from assay.config import Config, Settings
+from assay.records import MANIFEST
 
 
 @dataclass(frozen=True)

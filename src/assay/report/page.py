@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from assay import __version__
-from assay.artifact import Record, write_text
+from assay.artifact import Record
 from assay.config import Config
 from assay.config.settings import DEFAULT
 from assay.errors import AssayError
+from assay.records import write_text
 from assay.report import ranking, wording
 from assay.report.grid import Subject, answering
 from assay.report.problems import problems, tally, unanswered, withheld_tokenizers

@@ -3,12 +3,13 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from assay.artifact import MANIFEST, read_manifest, read_record, write_record
+from assay.artifact import read_manifest, read_record, write_record
 from assay.errors import AssayError
 from assay.model.architecture import Architecture
 from assay.model.configuration import read_architecture, text_config
 from assay.model.families import FAMILIES, ORIGINALS, Keys
 from assay.model.outline import PARTS, Caches, Linear, Outline, States
+from assay.records import MANIFEST
 from assay.sources.files import OUTLINE
 from assay.sources.json_file import read_json
 from assay.sources.quantization_config import quantized_with, read_packing
