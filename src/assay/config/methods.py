@@ -1,8 +1,11 @@
 """The ways to quantize: what each applies to, and the keys that it takes."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -44,6 +47,15 @@ KEYS = {key for scope in SCOPES.values() for keys in scope.keys.values() for key
 TRANSFORMS = ("nncf", "dynamic", "smoothquant")
 
 
+@dataclass(frozen=True)
+class Outside:
+    """A tool that quantizes in an environment of its own."""
+
+    environment: str  # these two are files in envs/
+    script: str
+    arguments: Callable[[Path], list[str]]  # given the source
+
+
 class Recipe(Section):
     """How weights are quantized. Variants with the same recipe share the result."""
 
@@ -55,6 +67,18 @@ class Recipe(Section):
     bits_per_weight: float | None = None
     overrides: dict[str, Override] = Field(default_factory=dict)
     steps: int = _STEPS
+    version: ClassVar[int] = 1
+
+    @property
+    def outside(self) -> Outside | None:
+        def arguments(source: Path) -> list[str]:
+            outline = import_module("assay.model.configuration").read_architecture(source)
+            choose = import_module("assay.quantize.precisions").choose_group_size
+            size = choose(outline, self.bits, self.group_size)
+            return [str(self.bits), str(size), str(self.symmetric)]
+
+        tool = Outside("gptqmodel.yaml", "gptqmodel_quantize.py", arguments)
+        return tool if self.method == "gptqmodel" else None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -101,6 +125,7 @@ class Transform(Section):
     reduce_range: bool = False
     embedding: bool = False
     alpha: float = 0.5
+    version: ClassVar[int] = 1
 
     @property
     def settings(self) -> dict[str, Any]:

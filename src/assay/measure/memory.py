@@ -3,12 +3,20 @@
 from pathlib import Path
 
 from assay.artifact import read_manifest
-from assay.config import Point, Settings
+from assay.config import Point, Settings, Variant
 from assay.model.outline import Outline
 from assay.model.traced import read_outline
 
 BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1.0, "int4": 0.5}
 _MOST_SAMPLES, _SAMPLING_CACHE_BYTES = 32, 400_000_000
+
+
+def session_bytes(
+    variant: Variant, outline: Outline, batch: int, length: int, chosen: Settings
+) -> float:
+    """The least that a session takes: its weights and its cache."""
+    cached = BYTES[chosen.cache_precision or variant.resolved_activations]
+    return outline.parameters * BYTES[variant.precision] + batch * outline.cached(length) * cached
 
 
 def least_bytes(variant: Path, point: Point, chosen: Settings) -> float:

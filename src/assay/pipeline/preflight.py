@@ -30,7 +30,7 @@ from assay.quantize.precisions import (
     odd_width,
     takes_any_width,
 )
-from assay.runtimes import RUNTIMES
+from assay.runtimes import runtime_named
 from assay.runtimes.foreign import find_graph
 from assay.runtimes.onnx.interface import obstacle
 from assay.sources.documents import parse_address, read_documents, report_prompts
@@ -101,7 +101,7 @@ def check_options(config: Config, names: Iterable[str], where: str) -> None:
     """Those that pass through to a runtime, which has to be imported to ask it."""
     for name in names:
         variant = config.variants[name]
-        runtime = RUNTIMES[variant.runtime]
+        runtime = runtime_named(variant.runtime)
         for option, values in variant.settings.options.items():
             assert runtime.options is not None
             with at(where, f"variants.{name}.settings.options.{option}"):
@@ -272,7 +272,7 @@ def _require(runtime: str, device: str, ranks: int, is_deployed: bool) -> None:
     if device != "cpu" and not (is_deployed and kind_of(device) == "cuda"):
         others = range(1, len(visible()) if device == "cuda" else 0)  # a job takes any free one
         for one in (device, *(f"cuda:{index}" for index in others)):
-            import_module(RUNTIMES[runtime].session_module).require_device(one)
+            runtime_named(runtime).require_device(one)
 
 
 _OR_EXCLUDE = "or list the variant's other models under its key models"

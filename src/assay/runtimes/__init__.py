@@ -6,43 +6,97 @@ import re
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from assay.artifact import read_manifest
+from assay.config import Variant
 from assay.config.devices import RUNTIMES_ON, kind_of
+from assay.config.text import user_path
 from assay.errors import AssayError
 
 if TYPE_CHECKING:  # the DAG is built without numpy
     from assay.session import Session, SessionSettings
 
+Imports = Literal["arrays", "torch"]
+
+RUNTIMES = {
+    "pytorch": "assay.runtimes.pytorch:PyTorch",
+    "onnxruntime": "assay.runtimes.onnx:OnnxRuntime",
+    "openvino": "assay.runtimes.openvino:OpenVino",
+}
+# Any other file beside a ready-made graph may hold its weights.
+_NOTES = {".yaml", ".yml", ".txt", ".md", ".csv", ".log", ".py", ".sh"}
 _ABOUT_DATA = re.compile(r"(?i)external.data|outside the base dir|symlink|(symbolic|hard) link")
 
 
 @dataclass(frozen=True)
+class BuildInputs:
+    """The artifacts that a variant is built from."""
+
+    source: Path
+    weights: Path | None = None  # None for a float variant
+    calibration: Path | None = None
+    exported: Path | None = None
+    optimized: Path | None = None
+    tokenizer: Path | None = None  # whichever of the two `Runtime.inputs` names
+    made: Path | None = None  # optimum's folder
+
+
 class Runtime:
-    package: str  # its modules are imported only when they are used
-    libraries: tuple[str, ...]  # the distributions whose versions decide its figures
+    """What the rest of llm-assay knows of a runtime. Its modules are imported on first use."""
+
+    version = 1  # of what `build` writes
+    session_version = 1  # of how it runs
+    libraries: tuple[str, ...] = ()  # the distributions whose versions decide its figures
+    session_imports: Imports = "arrays"
+    exporter_environment: str | None = None  # the file in envs/ for `exporter: optimum`
+    is_baseline = False  # whether the report compares the others with it
     options: str | None = None  # the module with `check_option(name, value)`
 
     def module(self, name: str) -> str:
-        return f"assay.runtimes.{self.package}.{name}"
+        return f"{type(self).__module__}.{name}"
 
     @property
     def session_module(self) -> str:
-        """It has `open_session(folder, settings)` and `require_device(device)`."""
         return self.module("run")
 
+    def inputs(self, variant: Variant) -> tuple[str, ...]:
+        """Those of exported, optimized, tokenizer and openvino_tokenizer that `build` reads."""
+        return ("tokenizer",)
 
-RUNTIMES = {
-    "pytorch": Runtime("pytorch", ("torch", "transformers")),
-    "onnxruntime": Runtime("onnx", ("onnxruntime",), "run.loading"),
-    "openvino": Runtime("openvino", ("openvino",), "properties"),
-}
+    def gpus(self, variant: Variant) -> int:
+        """How many a session on cuda takes."""
+        return variant.ranks
+
+    def ready_made_files(self, variant: Variant) -> list[Path]:
+        """The user's files that decide a variant with a `path`."""
+        from assay.runtimes.foreign import find_graph
+
+        assert variant.path is not None
+        files = sorted(find_graph(user_path(variant.path), variant.runtime).parent.iterdir())
+        return [file for file in files if file.is_file() and file.suffix.lower() not in _NOTES]
+
+    def build_imports(self, variant: Variant, is_traced: bool) -> Imports:
+        return "torch" if variant.transform else "arrays"
+
+    def build(self, variant: Variant, inputs: BuildInputs, output: Path) -> None:
+        import_module(self.module("build")).write_variant(variant, inputs, output)
+
+    def open_session(self, folder: Path, settings: SessionSettings) -> Session:
+        return import_module(self.session_module).open_session(folder, settings)
+
+    def require_device(self, device: str) -> None:
+        import_module(self.session_module).require_device(device)
+
+
+def runtime_named(name: str) -> Runtime:
+    module, _, descriptor = RUNTIMES[name].partition(":")
+    return getattr(import_module(module), descriptor)()
 
 
 def runtime_of(folder: Path) -> Runtime:
     """The runtime that a variant's manifest names."""
-    return RUNTIMES[read_manifest(folder)["settings"]["runtime"]]
+    return runtime_named(read_manifest(folder)["settings"]["runtime"])
 
 
 def open_session(folder: Path, settings: SessionSettings) -> Session:
@@ -53,7 +107,7 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
             f"{folder} is for {name}, which does not run on {kind}. Use another device."
         )
     try:
-        return import_module(RUNTIMES[name].session_module).open_session(folder, settings)
+        return runtime_named(name).open_session(folder, settings)
     except Exception as error:  # which links are refused differs by runtime and by release
         if _ABOUT_DATA.search(str(error)) and (links := _links_in(folder)):
             raise AssayError(

@@ -20,7 +20,7 @@ from assay.config.text import user_path
 from assay.errors import AssayError
 from assay.report.grid import subjects_of
 from assay.report.page import ASSETS
-from assay.runtimes import RUNTIMES
+from assay.runtimes import runtime_named
 from assay.runtimes.foreign import find_graph
 from assay.sources.documents import report_prompts
 from assay.sources.files import local_files
@@ -163,7 +163,7 @@ class Specs:
             after.append(self.prompts(model))
         if stage == "profile":
             shared |= {"warmup": 1, "runs": 1}
-            runtime = RUNTIMES[self.config.variants[variant].runtime]
+            runtime = runtime_named(self.config.variants[variant].runtime)
             after.append(fingerprint(runtime.module("run")))
         point = Point.model_validate(shared | sizes | {"device": device})
         chosen = _chosen(variant, settings, self._swept[variant])
@@ -187,7 +187,7 @@ class Specs:
 
     def running(self, model: str, variant: str) -> list[str]:
         """What decides a measurement of this variant: it, its session, its runtime's version."""
-        runtime = RUNTIMES[self.config.variants[variant].runtime]
+        runtime = runtime_named(self.config.variants[variant].runtime)
         installed = map(_version, runtime.libraries)
         return [self.variant(model, variant), fingerprint(runtime.session_module), *installed]
 
