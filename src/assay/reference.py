@@ -20,14 +20,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from assay import artifact
 from assay.checkpoint import Checkpoint
 from assay.errors import AssayError
+from assay.model import is_traced
 from assay.model.architecture import Architecture, Attention, Block
 from assay.model.families import FINAL_NORM
-from assay.model.outline import Linear
+from assay.model.outline import Linear, Outline
 from assay.model.torch_device import settle_math, torch_device
-from assay.model.traced import is_traced, runs_own_code
-from assay.model.traced.assembled import Assembled
-from assay.model.traced.lazy_model import Streaming, hollow_model
+from assay.model.traced import TracedTensors
+from assay.model.traced.lazy_model import Streaming, lazy_model
 from assay.progress import note, track
+from assay.sources.files import runs_own_code
 from assay.sources.samples import LOGITS, TOKENS, read_tokens
 
 _TOKENS_PER_CALL = 1024  # keeps a call's activations near the CPU's cache
@@ -202,16 +203,18 @@ def chunks(hidden: Tensor) -> tuple[Tensor, ...]:
     return torch.split(hidden, max(1, _TOKENS_PER_CALL // hidden.shape[1]))
 
 
-def adapt(model: Any, architecture: Architecture, length: int | None) -> None:
+def adapt(model: Any, outline: Outline, length: int | None) -> None:
     """Every call takes the frequencies of a text of `length`, or else of its own last position."""
-    decoder, attention = model.get_decoder(), architecture.layers[0].attention
-    if architecture.converted_from == "qwen" and (
+    if not isinstance(outline, Architecture):  # a traced model is whatever transformers makes it
+        return
+    decoder, attention = model.get_decoder(), outline.layers[0].attention
+    if outline.converted_from == "qwen" and (
         attention.sharpens_past or attention.rotary.thresholds
     ):
         decoder.rotary_emb = rules = _FirstQwen(attention)
         for layer in decoder.layers:
             layer.self_attn.q_proj.register_forward_hook(rules.sharpen)
-    if length and architecture.rotary_thresholds:
+    if length and outline.rotary_thresholds:
         decoder.rotary_emb = _Pinned(decoder.rotary_emb, length)
 
 
@@ -285,8 +288,8 @@ def _built(checkpoint: Checkpoint, tokens: torch.Tensor, device: str) -> Iterato
 
 
 def _traced(checkpoint: Checkpoint, tokens: torch.Tensor) -> Iterator[torch.Tensor]:
-    model = hollow_model(checkpoint.folder, runs_own_code(checkpoint.folder))
-    streaming = Streaming(model, Assembled(checkpoint.folder))
+    model = lazy_model(checkpoint.folder, runs_own_code(checkpoint.folder))
+    streaming = Streaming(model, TracedTensors(checkpoint.folder))
     for rows in track(torch.split(tokens, max(1, _TOKENS_PER_PASS // tokens.shape[1])), "passes"):
         with torch.no_grad(), streaming:
             logits = model(

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
-from assay.checkpoint.for_gptqmodel import write_gptq_checkpoint
+from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe
 from assay.errors import AssayError
 from assay.workflow.specs import SAMPLER

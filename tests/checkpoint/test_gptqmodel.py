@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from assay.checkpoint.for_gptqmodel import write_gptq_checkpoint
+from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe
 
 from builds import exact_logits

@@ -13,8 +13,8 @@ from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
 from assay.config import Config
 from assay.errors import AssayError
+from assay.model import read_outline
 from assay.model.configuration import read_architecture
-from assay.model.traced import read_outline
 from assay.pipeline.preflight import check_local
 from assay.sources.token_ids import TokenIds
 

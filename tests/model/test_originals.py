@@ -13,8 +13,8 @@ from assay.checkpoint import Checkpoint
 from assay.checkpoint.gptq_awq import as_gptq
 from assay.config import Config, Recipe
 from assay.errors import AssayError
+from assay.model import read_outline
 from assay.model.configuration import read_architecture
-from assay.model.traced import read_outline
 from assay.pipeline.preflight import check_local
 from assay.quantize.grid import Scheme
 from assay.quantize.rtn import rtn

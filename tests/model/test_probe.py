@@ -13,7 +13,7 @@ from assay.checkpoint import Checkpoint
 from assay.checkpoint.pin import download
 from assay.config import Config, Model
 from assay.errors import AssayError
-from assay.model.traced.assembled import CONVERTED, Assembled, Finder
+from assay.model.traced import CONVERTED, Finder, TracedTensors
 from assay.pipeline.preflight import check_local
 from assay.sources.tensors import Tensors
 
@@ -69,7 +69,7 @@ def test_a_tensor_that_is_in_no_file_is_kept_apart(folder, tmp_path, monkeypatch
     monkeypatch.setattr(Finder, "pieces", lambda s, n, t: None if n == name else find(s, n, t))
     source = Builds(folder, tmp_path).source
     assert len(load_file(source / CONVERTED)) == 1
-    np.testing.assert_array_equal(Assembled(source)[name], load_file(folder / WEIGHTS)[name].T)
+    np.testing.assert_array_equal(TracedTensors(source)[name], load_file(folder / WEIGHTS)[name].T)
 
 
 def without_a_tensor(folder):

@@ -7,7 +7,7 @@ import pytest
 
 from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
-from assay.checkpoint.for_gptqmodel import write_gptq_checkpoint
+from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe
 
 from builds import BUILT, dequantized, exact_logits, load

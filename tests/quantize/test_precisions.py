@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
-from assay.checkpoint.for_gptqmodel import write_gptq_checkpoint
+from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe
 from assay.errors import AssayError
 from assay.model.outline import bands

@@ -13,7 +13,7 @@ import openvino_genai
 import pytest
 
 from assay.generate.loop import generate
-from assay.model.traced import read_outline
+from assay.model import read_outline
 from assay.sources.token_ids import TokenIds
 from assay.sources.tokenizer import load_tokenizer
 

@@ -7,7 +7,7 @@ import onnxruntime as ort
 import openvino as ov
 import pytest
 
-from assay.model.traced import read_outline
+from assay.model import read_outline
 
 from builds import Builds
 from paths import ROWS, close

@@ -15,9 +15,9 @@ from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
 from assay.config import Recipe
 from assay.errors import AssayError
-from assay.model.traced import read_outline
-from assay.model.traced.assembled import Assembled
-from assay.model.traced.lazy_model import Streaming, hollow_model
+from assay.model import read_outline
+from assay.model.traced import TracedTensors
+from assay.model.traced.lazy_model import Streaming, lazy_model
 from assay.runtimes.onnx.build.graph import Builder, nodes
 from assay.runtimes.onnx.build.traced_rewrites import with_fused_attention
 from assay.sources.samples import LOGITS, read_tokens
@@ -134,9 +134,9 @@ def test_huge_inputs_of_the_head_get_finer_steps(tmp_path):
 
 @pytest.mark.parametrize("name", ["mixtral"])
 def test_a_streamed_weight_is_real_however_it_is_used_and_is_not_kept(model):
-    hollow, name = hollow_model(model.source, own_code=False), "lm_head.weight"
+    hollow, name = lazy_model(model.source, own_code=False), "lm_head.weight"
     weight, stored = hollow.get_parameter(name), Checkpoint(model.source).floats(name)
-    with Streaming(hollow, Assembled(model.source)):
+    with Streaming(hollow, TracedTensors(model.source)):
         uses = weight.T.T, weight.data, torch.cat(tensors=[weight]), weight[:]
         first = weakref.ref(hollow.model.norm.weight.float())
         hollow(torch.tensor(ROWS[:1]))

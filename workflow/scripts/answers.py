@@ -2,7 +2,7 @@ from entry import running
 
 with running(snakemake) as job:
     from assay.api import spare_torch
-    from assay.model.traced import runs_own_code
+    from assay.sources.files import runs_own_code
 
     if not runs_own_code(job.folder("source")):
         spare_torch(job.folder("variant"))

@@ -17,9 +17,10 @@ from assay.generate import Options
 from assay.generate.answering import Answer, OnText, write
 from assay.generate.writer import Codec, Prompt, Writer
 from assay.measure.machine import usable_cores
-from assay.model.traced import OWN_CODE, read_outline
+from assay.model import read_outline
 from assay.runtimes import open_session
 from assay.session import SessionSettings
+from assay.sources.files import OWN_CODE
 
 Message = dict[str, str]
 

@@ -14,11 +14,11 @@ from safetensors.numpy import save_file
 from assay.checkpoint.gptq_awq import PARTS, PackedMatrix
 from assay.checkpoint.weight_map import Place, find_places
 from assay.errors import AssayError
-from assay.model.architecture import Architecture
+from assay.model import read_outline
+from assay.model.architecture import Architecture, as_architecture
 from assay.model.families import HEAD
-from assay.model.outline import Linear, bands
-from assay.model.traced import Traced, read_outline
-from assay.model.traced.assembled import PLACES, Assembled
+from assay.model.outline import Linear, Traced, bands
+from assay.model.traced import WEIGHT_MAP, TracedTensors
 from assay.sources.files import INDEX, copy_description, is_pickled, weight_files
 from assay.sources.quantization_config import SETTINGS, read_packing
 from assay.sources.tensors import Tensors, no_head
@@ -41,7 +41,7 @@ class Checkpoint:
         self.packing = read_packing(folder)
         traced = isinstance(self.outline, Traced)
         self._tensors = tensors or (
-            Assembled(folder) if traced and (folder / PLACES).exists() else Tensors(folder)
+            TracedTensors(folder) if traced and (folder / WEIGHT_MAP).exists() else Tensors(folder)
         )
         self._places = {} if traced else find_places(self.architecture, self._tensors)
         self._bands = {
@@ -70,13 +70,7 @@ class Checkpoint:
 
     @property
     def architecture(self) -> Architecture:
-        """For what only the families that are built directly can do."""
-        if not isinstance(self.outline, Architecture):
-            raise AssayError(
-                f"model_type {self.outline.model_type!r} is traced, and this needs a family that "
-                "is built directly. Leave this model out of it."
-            )
-        return self.outline
+        return as_architecture(self.outline)
 
     @property
     def suits_transformers(self) -> bool:

@@ -25,15 +25,14 @@ from transformers.pytorch_utils import Conv1D
 
 from assay.checkpoint.weight_map import Renamed, serves_other_senses, without_prefixes
 from assay.errors import AssayError, describe
+from assay.model import is_traced
 from assay.model.configuration import TIED, read_architecture, text_name
 from assay.model.families import CONVERTED_FROM, EMBEDDING, HEAD, ORIGINALS
-from assay.model.traced import is_traced
-from assay.model.traced.lazy_model import hollow_model
+from assay.model.traced.lazy_model import lazy_model
 from assay.model.traced.probe import load_model, path_of
-from assay.sources.json_file import read_json, write_json
+from assay.sources import read_json, write_json
 from assay.sources.lineage import Part
-from assay.sources.pickled import TYPES, as_array
-from assay.sources.tensors import Tensors
+from assay.sources.tensors import Tensors, as_array, stored_type
 
 # An adapter's tensor is either a factor of a module's change, or a whole tensor of the model.
 _FACTOR = re.compile(
@@ -63,7 +62,7 @@ def merge_adapters(
     """
     config, adapters = read_json(folder / "config.json"), [_Adapter(part) for part in parts]
     if is_traced(folder):
-        model = hollow_model(folder, own_code)
+        model = lazy_model(folder, own_code)
         base = _with_modules(base, adapters, model, own_code)
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         embedding, head = (path_of(model, table) for table in ends)
@@ -329,7 +328,7 @@ class _Loaded(Tensors):
     def __init__(self, folder: Path, model: nn.Module) -> None:
         self.folder, self._state = folder, model.state_dict()
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._state.items()}
-        self.dtypes = {n: TYPES.get(t.dtype, str(t.dtype)) for n, t in self._state.items()}
+        self.dtypes = {name: stored_type(tensor) for name, tensor in self._state.items()}
 
     def rows(self, name: str, rows: slice) -> NDArray[Any]:
         tensor = self._state[name]

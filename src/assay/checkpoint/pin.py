@@ -18,14 +18,16 @@ from assay.artifact import BASE_CARD, CARD
 from assay.checkpoint import Checkpoint, CheckpointWriter, has_own_head
 from assay.checkpoint.weight_map import Renamed, notable, text_tensors
 from assay.config import Model
+from assay.model import check_config, foreseen
 from assay.model.configuration import TIED, is_wrapper, text_config
 from assay.model.families import EMBEDDING, ORIGINALS, translated
 from assay.model.outline import Outline
-from assay.model.traced import OWN_CODE, check_config, foreseen
 from assay.progress import note, track, warn
+from assay.sources import read_json, write_json
 from assay.sources.files import (
     FRONT_MATTER,
     LICENCES,
+    OWN_CODE,
     SINGLE,
     TEMPLATE,
     TOKENIZER,
@@ -38,7 +40,6 @@ from assay.sources.files import (
     weight_files,
 )
 from assay.sources.hub import Source
-from assay.sources.json_file import read_json, write_json
 from assay.sources.lineage import ADAPTER_CONFIG, Part
 from assay.sources.quantization_config import IN_CONFIG, SETTINGS, is_dense
 from assay.sources.tensors import Tensors

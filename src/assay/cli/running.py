@@ -15,9 +15,9 @@ from assay.config import Model
 from assay.config.loading import load_config, read_yaml
 from assay.config.text import user_path
 from assay.errors import AssayError, DownloadError
+from assay.model import check_config, foreseen, guessed_context, guessed_widths
 from assay.model.configuration import text_config
-from assay.model.traced import check_config, foreseen, guessed_context, guessed_widths
-from assay.quantize.precisions import is_odd
+from assay.model.outline import is_odd
 from assay.runtimes.onnx.interface import obstacle
 from assay.sources.lineage import local_base
 from assay.sources.quantization_config import read_packing

@@ -8,16 +8,11 @@ from assay.generate import Options
 from assay.generate.answering import Answer, Draft, OnText, write
 from assay.generate.loop import PrefixCache
 from assay.generate.streaming import Characters
-from assay.model.traced import read_outline
+from assay.model import read_outline
+from assay.model.outline import check_vocabulary
 from assay.session import Session
 from assay.sources.token_ids import TokenIds
-from assay.sources.tokenizer import (
-    TooLongError,
-    check_vocabulary,
-    encode_chat,
-    encode_text,
-    load_tokenizer,
-)
+from assay.sources.tokenizer import TooLongError, encode_chat, encode_text, load_tokenizer
 
 Messages = Sequence[Mapping[str, str]]
 Prompt = str | Messages

@@ -7,7 +7,7 @@ from assay import artifact
 from assay.config import Settings
 from assay.generate import Options
 from assay.generate.writer import Codec, Writer
-from assay.model.traced import read_outline
+from assay.model import read_outline
 from assay.progress import track
 from assay.runtimes import open_session
 from assay.session import SessionSettings

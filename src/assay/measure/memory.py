@@ -4,8 +4,8 @@ from pathlib import Path
 
 from assay.artifact import read_manifest
 from assay.config import Point, Settings, Variant
+from assay.model import read_outline
 from assay.model.outline import Outline
-from assay.model.traced import read_outline
 
 BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1.0, "int4": 0.5}
 _MOST_SAMPLES, _SAMPLING_CACHE_BYTES = 32, 400_000_000

@@ -13,7 +13,7 @@ from assay.config import Point, Settings
 from assay.gpus import Gpu, gpus_of
 from assay.measure.machine import graphics_cards, hardware, logical_cpus, usable_memory_bytes
 from assay.measure.memory import least_bytes
-from assay.model.traced import read_outline
+from assay.model import read_outline
 from assay.runtimes import open_session, runtime_of
 from assay.session import Rows, Session, SessionSettings
 

@@ -1,1 +1,111 @@
-"""Source models: fetching, reading, describing and streaming them."""
+"""What kind of model a folder holds: one that is built directly, or one that is traced.
+
+A traced model's outline is known only once it has been run, so before that its sizes are guessed.
+"""
+
+from pathlib import Path
+
+from assay.artifact import read_record
+from assay.errors import AssayError
+from assay.model.architecture import Architecture
+from assay.model.configuration import read_architecture, text_config
+from assay.model.families import FAMILIES, ORIGINALS, Keys
+from assay.model.outline import Abilities, Linear, Outline, Traced
+from assay.sources import read_json
+from assay.sources.files import OUTLINE
+from assay.sources.quantization_config import quantized_with, read_packing
+
+# The second kind includes a decoder that was saved without its tied head. The last is that of
+# models that also take images, and of encoder-decoders.
+_GENERATORS = ("ForCausalLM", "Model", "ForConditionalGeneration")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+_WIDTH_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model")
+_INNER_KEYS = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
+
+
+def is_traced(folder: Path) -> bool:
+    """Of a source, or of a folder that was made from one."""
+    return _is_traced(read_json(folder / "config.json"))
+
+
+def _is_traced(config: Keys) -> bool:
+    kind = config.get("model_type")
+    return isinstance(kind, str) and kind not in FAMILIES and kind not in ORIGINALS
+
+
+def foreseen(folder: Path) -> Architecture | None:
+    """What a model's source will be, from the config that it comes with. None if it is traced."""
+    return None if _is_traced(text_config(folder)) else read_architecture(folder)
+
+
+def abilities_of(folder: Path) -> Abilities:
+    """`Outline.can`, from the config that a model comes with."""
+    return (Traced if _is_traced(text_config(folder)) else Architecture).can
+
+
+def read_outline(folder: Path) -> Outline:
+    """Of a source, or of a folder that was made from one."""
+    if not is_traced(folder):
+        return read_architecture(folder)
+    fields = read_record(folder / OUTLINE)["outline"]
+    tables = {name: Linear(**fields[name]) for name in ("embedding", "head")}
+    layers = [[Linear(**matrix) for matrix in layer] for layer in fields["layers"]]
+    return Traced(**(fields | tables | {"layers": layers}))
+
+
+def check_config(folder: Path) -> None:
+    """Refuse a model for what its config alone shows."""
+    if not _is_traced(text_config(folder)):
+        read_packing(folder)
+        read_architecture(folder)
+        return
+    path, config = folder / "config.json", text_config(folder)
+    names = config.get("architectures") or []
+    generates = isinstance(names, list) and all(str(name).endswith(_GENERATORS) for name in names)
+    if config.get("is_encoder_decoder") or not (generates or names_own_model(config)):
+        raise not_causal(f"{path}: {names or config['model_type']}")
+    if method := quantized_with(folder):
+        raise AssayError(
+            f"{folder} is quantized with {method}. Only GPTQ and AWQ are read, for the families "
+            f"that are built directly, and {config['model_type']!r} is none. "
+            "Use the model's float original."
+        )
+
+
+def names_own_model(config: Keys) -> bool:
+    return "AutoModelForCausalLM" in str(config.get("auto_map"))
+
+
+def guessed_weights(folder: Path) -> int:
+    """From the config alone, as if its layers had the usual make. 0 if it names no sizes."""
+    sizes = _stated_sizes(folder)
+
+    def size(*keys: str) -> int:
+        return next((sizes[key] for key in keys if key in sizes), 0)
+
+    width = size(*_WIDTH_KEYS)
+    inner = size(*_INNER_KEYS) or 3 * width
+    experts = size("num_experts", "num_local_experts", "n_routed_experts") or 1
+    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    return width * (layers * (4 * width + 3 * inner * experts) + 2 * size("vocab_size"))
+
+
+def guessed_widths(folder: Path) -> list[int]:
+    """The inputs of its matrices, as far as the config tells."""
+    return [n for key, n in _stated_sizes(folder).items() if key in (*_WIDTH_KEYS, *_INNER_KEYS)]
+
+
+def guessed_context(folder: Path) -> int | None:
+    return next(filter(None, map(_stated_sizes(folder).get, _CONTEXT_KEYS)), None)
+
+
+def _stated_sizes(folder: Path) -> dict[str, int]:
+    config = read_json(folder / "config.json")
+    config |= text if isinstance(text := config.get("text_config"), dict) else {}
+    return {key: value for key, value in config.items() if isinstance(value, int)}
+
+
+def not_causal(name: str) -> AssayError:
+    return AssayError(
+        f"{name} is not a causal language model. Use a decoder-only model that generates text."
+    )

@@ -1,9 +1,10 @@
 """A decoder as the builder sees it: its sizes, its matrices and how each layer attends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
+from assay.errors import AssayError
 from assay.model.families import Family
-from assay.model.outline import PARTS, Caches, Linear, Outline
+from assay.model.outline import PARTS, Abilities, Caches, Linear, Outline
 from assay.model.rotary import Rotary
 
 
@@ -70,6 +71,7 @@ class Layer:
 @dataclass(frozen=True)
 class Architecture(Outline):
     exporter = "assay"
+    can = Abilities(**{ability.name: True for ability in fields(Abilities)})
 
     family: Family
     converted_from: str | None  # one of `ORIGINALS`
@@ -124,3 +126,13 @@ class Architecture(Outline):
             if linear.has_bias:
                 shapes[linear.bias] = (linear.outputs,)
         return shapes
+
+
+def as_architecture(outline: Outline) -> Architecture:
+    """For what needs the layers themselves. `outline.can` says beforehand whether that applies."""
+    if not isinstance(outline, Architecture):
+        raise AssayError(
+            f"model_type {outline.model_type!r} is traced, and this needs a family that "
+            "is built directly. Leave this model out of it."
+        )
+    return outline

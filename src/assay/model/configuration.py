@@ -11,7 +11,7 @@ from assay.model.architecture import Architecture, Attention, Layer
 from assay.model.families import CONVERTED_FROM, FAMILIES, HEAD, ORIGINALS, Family, Keys, translated
 from assay.model.outline import Linear
 from assay.model.rotary import read_rotary, with_growing_base
-from assay.sources.json_file import read_json
+from assay.sources import read_json
 from assay.sources.quantization_config import IN_CONFIG
 
 TIED = "tie_word_embeddings"

@@ -3,12 +3,34 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
+
+from assay.config import GROUP_SIZES
+from assay.errors import AssayError
 
 PARTS = ("key", "value")
 Caches = dict[tuple[int, str], tuple[int, int]]  # by layer and part: the heads, and their width
 States = dict[tuple[int, str], tuple[int, ...]]  # likewise: the shape for one row
+
+# A tokenizer numbers its tokens roughly from the most common to the rarest. The first eighth of a
+# table's rows then makes most of what quantizing all of it loses.
+_COMMON_SHARE = 8
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What applies to a model, beyond floats and rounding to nearest on every runtime."""
+
+    calibrate: bool = False  # methods other than rtn, which run it layer by layer on any device
+    spend_budget: bool = False  # bits_per_weight
+    fix_shapes: bool = False  # static graphs
+    shard: bool = False  # tensor_parallel
+    fuse_attention: bool = False  # always; without this, where a rewrite happens to match
+    page_attention: bool = False
+    capture_graph: bool = False  # as one CUDA graph
+    load_in_genai: bool = False  # ONNX Runtime GenAI
+    save_as_gptq: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,12 +52,15 @@ class Linear:
 @dataclass(frozen=True)
 class Outline(ABC):
     exporter: ClassVar[str]  # as manifests and the report name it
+    can: ClassVar[Abilities]
 
     model_type: str
     vocabulary: int
     context: int
     embedding: Linear
     head: Linear  # the embedding itself when they are tied
+    # What the head's columns are multiplied by before they are rounded to nearest.
+    head_balance: list[float] | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
@@ -109,16 +134,51 @@ class Outline(ABC):
         return max((max(m.inputs, m.outputs) for part in self.by_layer for m in part), default=0)
 
 
-# The embedding or the head as two matrices, so that each may have its own precision.
-#
-# A tokenizer numbers its tokens roughly from the most common to the rarest. The first eighth of the
-# rows then makes most of what quantizing the whole table loses.
+@dataclass(frozen=True)
+class Traced(Outline):
+    """A model of a type that is not built directly, as it was seen to be when run once."""
 
-_COMMON_SHARE = 8
+    exporter = "traced"
+    can = Abilities()
+
+    layers: list[list[Linear]]
+    others: dict[str, list[int]]  # the shapes of the tensors that stay float
+    cache_shapes: list[dict[str, list[int]]]  # by layer and part, without the rows and the tokens
+    sliding_window: int | None
+
+    @property
+    def by_layer(self) -> list[list[Linear]]:
+        return self.layers
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        others = {name: tuple(shape) for name, shape in self.others.items()}
+        return others | {m.weight: (m.outputs, m.inputs) for m in self.matrices}
+
+    @property
+    def caches(self) -> Caches:
+        return {key: (s[0], s[1]) for key, s in self._kept.items() if key[1] in PARTS}
+
+    @property
+    def states(self) -> States:
+        return {key: shape for key, shape in self._kept.items() if key[1] not in PARTS}
+
+    @property
+    def attends_only(self) -> bool:
+        return all(tuple(layer) == PARTS for layer in self.cache_shapes)
+
+    @property
+    def _kept(self) -> States:
+        layers = enumerate(self.cache_shapes)
+        return {(n, part): tuple(shape) for n, layer in layers for part, shape in layer.items()}
+
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window
 
 
 def bands(table: Linear) -> dict[Linear, slice]:
-    """The common tokens' rows and the rare ones'."""
+    """The common tokens' rows and the rare ones', so that each may have its own precision."""
     common = -(-table.outputs // _COMMON_SHARE)
     return {
         Linear(f"{table.name}.common", common, table.inputs): slice(common),
@@ -129,3 +189,42 @@ def bands(table: Linear) -> dict[Linear, slice]:
 def pieces(matrix: Linear, whole: Container[Linear]) -> dict[Linear, slice]:
     """The matrix itself if it is among the `whole` ones, and otherwise its bands."""
     return {matrix: slice(None)} if matrix in whole else bands(matrix)
+
+
+def is_odd(width: int) -> bool:
+    return bool(width % min(GROUP_SIZES))
+
+
+def check_widths(outline: Outline) -> None:
+    for matrix in outline.matrices:
+        if is_odd(matrix.inputs):
+            raise odd_width(f"the {matrix.inputs} inputs of {matrix.name} are")
+
+
+def odd_width(subject: str) -> AssayError:
+    return AssayError(
+        f"{subject} no multiple of {min(GROUP_SIZES)}, which most int8 and int4 kernels need. "
+        "Use precision fp32 or fp16, or on onnxruntime int8 with method rtn."
+    )
+
+
+def dividing_group_size(outline: Outline, group_size: int) -> int:
+    """The largest size, up to `group_size`, that divides every matrix's inputs."""
+    return math.gcd(group_size, *(matrix.inputs for matrix in outline.matrices))
+
+
+def check_context(length: int, outline: Outline) -> None:
+    """A traced model's context is not known before its first job."""
+    if length > outline.context:
+        raise AssayError(
+            f"samples of {length} tokens exceed the model's context. "
+            f"Set parity.length and calibration.length to {outline.context} or less."
+        )
+
+
+def check_vocabulary(rows: list[list[int]], outline: Outline) -> None:
+    if (highest := max(map(max, rows))) >= outline.vocabulary:
+        raise AssayError(
+            f"the tokenizer gave token {highest}, but the model has only "
+            f"{outline.vocabulary}. Use the tokenizer that belongs to these weights."
+        )

@@ -17,19 +17,12 @@ from assay.config.sections import BUILT_IN_PROMPTS
 from assay.config.text import read_start, user_path
 from assay.errors import AssayError
 from assay.gpus import gpus_of, visible
+from assay.model import check_config, foreseen, guessed_widths, read_outline
 from assay.model.architecture import Architecture
 from assay.model.configuration import read_architecture
+from assay.model.outline import check_widths, dividing_group_size, is_odd, odd_width
 from assay.model.shares import share_of
-from assay.model.traced import check_config, foreseen, guessed_widths, read_outline
-from assay.quantize.precisions import (
-    Precisions,
-    check_widths,
-    choose_group_size,
-    dividing_group_size,
-    is_odd,
-    odd_width,
-    takes_any_width,
-)
+from assay.quantize.precisions import Precisions, choose_group_size, takes_any_width
 from assay.runtimes import runtime_named
 from assay.runtimes.foreign import find_graph
 from assay.runtimes.onnx.interface import obstacle
@@ -349,8 +342,10 @@ def check_data_sets(config: Config, purposes: Iterable[str], where: str) -> None
     """Those that are about to be downloaded, from their lists of files alone."""
     for purpose in purposes:
         if address := parse_address(config.texts[purpose].text or ""):
-            from assay.sources.data_sets import DataSet
-            from assay.sources.hub import DownloadError  # too slow for a dry run
+            from assay.sources.hub import (
+                DataSet,
+                DownloadError,  # too slow for a dry run
+            )
 
             with suppress(DownloadError), at(where, f"{purpose}.text"):
                 DataSet(address)

@@ -9,7 +9,6 @@ import numpy as np
 
 from assay.checkpoint import Checkpoint, Stored
 from assay.model.outline import Linear, Outline, pieces
-from assay.model.traced import Traced
 from assay.progress import track
 from assay.quantize.grid import Scheme, Schemes, fit_grid
 from assay.weights import Floats, QuantizedWeight, in_groups, to_fp16
@@ -53,7 +52,7 @@ def quantize_rtn(
 
 
 def _balance(outline: Outline, matrix: Linear) -> Floats | None:
-    if isinstance(outline, Traced) and matrix == outline.head and outline.head_balance:
+    if matrix == outline.head and outline.head_balance:
         return np.array(outline.head_balance, np.float32)
     return None
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from assay.artifact import read_manifest
 from assay.config.variant import SINKS, Static
 from assay.errors import AssayError
-from assay.model.traced import read_outline
+from assay.model import read_outline
 from assay.runtimes.onnx import interface
 from assay.session import Logits, Rows, Session, SessionSettings
 

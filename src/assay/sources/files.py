@@ -5,10 +5,11 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from assay.artifact import MANIFEST, read_manifest
 from assay.config import Model
 from assay.config.text import LONGEST_ROW, read_text
 from assay.errors import AssayError
-from assay.sources.json_file import read_json
+from assay.sources import read_json
 from assay.sources.lineage import ADAPTER_CONFIG, lineage
 from assay.sources.quantization_config import SETTINGS, copy_plain_config, read_packing
 
@@ -21,6 +22,7 @@ SOURCE_CARD = "README.source.md"
 FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)\n---[ \t\r]*(\n|$)", re.DOTALL)  # of a card
 OUTLINE = "outline.json"  # of a traced model; written by llm-assay, and never fetched
 CODE = "*.py"  # fetched for `trust_remote_code` only
+OWN_CODE = "runs_own_code"  # in a manifest, which unlike any file of the model's is the user's word
 
 TEMPLATE = "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"
@@ -95,6 +97,10 @@ def auto_gptq_names(folder: Path) -> list[str]:
         return []
     stems = [packing.file_stem, f"gptq_model-{packing.bits}bit-{packing.group_size}g"]
     return [f"{stem}.safetensors" for stem in stems if stem]
+
+
+def runs_own_code(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and read_manifest(folder).get(OWN_CODE) is True
 
 
 def require_tokenizer(*folders: Path) -> None:

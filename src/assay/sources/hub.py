@@ -1,4 +1,4 @@
-"""Finding a model's files: in a folder, on the Hugging Face hub or on ModelScope."""
+"""Finding the files of a model or a data set: in a folder, on Hugging Face or on ModelScope."""
 
 import json
 import os
@@ -19,7 +19,9 @@ from assay.config import Model
 from assay.config.text import user_path
 from assay.errors import AssayError, describe
 from assay.errors import DownloadError as DownloadError
-from assay.progress import warn
+from assay.progress import note, warn
+from assay.sources import read_json
+from assay.sources.documents import Address, Document, read_documents
 from assay.sources.files import (
     CODE,
     COMPANIONS,
@@ -31,9 +33,9 @@ from assay.sources.files import (
     is_pickled,
     weight_files,
 )
-from assay.sources.json_file import read_json
 from assay.sources.lineage import ADAPTER_CONFIG, Listing, NotOnHubError, Part, lineage
 from assay.sources.quantization_config import IN_CONFIG, SETTINGS
+from assay.sources.tables import READERS, suffix_of
 
 # The hub's client has no types of its own for a transfer that ends early.
 _CUT_SHORT = ("without sending complete message body", "Consistency check failed")
@@ -41,6 +43,7 @@ _CUT_SHORT = ("without sending complete message body", "Consistency check failed
 _PAPERS = ("README.md", *LICENCES)
 _SLOW_TOKENIZER = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
 _TRANSFERS = 8  # at a time
+_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -243,6 +246,37 @@ def _cache(model: Model) -> Path | None:
             f"the cache {model.cache} cannot be made ({error.strerror}). Name another folder."
         ) from None
     return folder
+
+
+class DataSet:
+    """Only its data files are fetched, so no code of it runs."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        with explained(address.dataset, address.revision, "data set"):
+            info = HfApi().dataset_info(address.dataset, revision=address.revision)
+        self.commit = info.sha
+        names = sorted(file.rfilename for file in info.siblings or ())
+        data = [name for name in names if suffix_of(Path(name)) in (*READERS, ".txt")]
+        patterns = (address.pattern, f"{address.pattern}/*")
+        self.files = [name for name in data if any(fnmatchcase(name, p) for p in patterns)]
+        if not address.pattern and len(data) == 1:
+            self.files = data
+        if not self.files:
+            listed = ", ".join(data[:_SHOWN]) + (" and more" if data[_SHOWN:] else "")
+            raise AssayError(
+                f"the address names no data file of {address.dataset}, which has "
+                f"{listed or 'none'}. End it with the path of one, where * matches anything."
+            )
+
+    def documents(self, column: str | None, most: int) -> Iterator[Document]:
+        """A file is fetched only once those before it are used up."""
+        dataset = self._address.dataset
+        for name in self.files:
+            note(f"fetching {name}")
+            with explained(dataset, self.commit, "data set"):
+                path = hf_hub_download(dataset, name, repo_type="dataset", revision=self.commit)
+            yield from read_documents(Path(path), column, most)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 from assay.config import Model
 from assay.config.text import user_path
 from assay.errors import AssayError
-from assay.sources.json_file import read_json
+from assay.sources import read_json
 from assay.sources.quantization_config import quantized_with
 
 ADAPTER_CONFIG = "adapter_config.json"

@@ -14,7 +14,7 @@ from modelscope_hub import HubApi, HubConfig, errors
 
 from assay.errors import AssayError, DownloadError, describe
 from assay.progress import warn
-from assay.sources.json_file import read_json
+from assay.sources import read_json
 from assay.sources.lineage import NotOnHubError
 
 # Else the client asks a cloud's metadata service where it runs, and tells the hub.

@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from assay.errors import AssayError, describe
+from assay.sources import read_json, write_json
 from assay.sources.files import QWEN_RANKS
-from assay.sources.json_file import read_json, write_json
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,%d}"

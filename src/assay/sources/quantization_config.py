@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from assay.errors import AssayError
-from assay.sources.json_file import read_json, write_json
+from assay.sources import read_json, write_json
 
 SETTINGS = "quantize_config.json"
 IN_CONFIG = "quantization_config"

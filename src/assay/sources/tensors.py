@@ -1,18 +1,25 @@
 """The tensors in a folder's weight files, read one at a time."""
 
-from collections.abc import Sequence
+import pickle
+import zipfile
+from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that most checkpoints hold)
+import ml_dtypes  # it also teaches numpy the bfloat16 that most checkpoints hold
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from assay.errors import AssayError
+from assay.errors import AssayError, describe
+from assay.sources import dangling
 from assay.sources.files import is_pickled, weight_files
-from assay.sources.json_file import dangling
 
-FLOATS = ("F64", "F32", "F16", "BF16")
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# As safetensors names them, and as torch does.
+FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_TYPES = {name: stored for stored, name in FLOATS.items()} | {"int64": "I64", "int32": "I32"}
 
 
 class Tensors:
@@ -43,7 +50,7 @@ class Tensors:
             self._held[path] = file
         return self._held[path].read(name, rows)
 
-    def require(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> None:
+    def require(self, name: str, shape: tuple[int, ...], dtypes: Container[str] = FLOATS) -> None:
         # The type comes first, since packed integers have another shape too.
         if name in self and self.dtypes[name] not in dtypes:
             raise AssayError(
@@ -64,6 +71,19 @@ def no_head(folder: Path, name: str) -> AssayError:
         "embedding. The decoder was saved without its output head, as AutoModel does. "
         "Name the model as AutoModelForCausalLM saves it."
     )
+
+
+def stored_type(tensor: "Tensor") -> str:
+    return _TYPES.get(str(tensor.dtype).removeprefix("torch."), str(tensor.dtype))
+
+
+def as_array(tensor: "Tensor") -> NDArray[Any]:
+    import torch
+
+    tensor = tensor.detach().contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
 
 
 class _SafeFile:
@@ -92,11 +112,40 @@ class _SafeFile:
         return self._file.get_slice(name)[rows]
 
 
+class _PickledFile:
+    """Through PyTorch's weights-only loader, which runs none of a pickle's code.
+
+    A file from before PyTorch 1.6 cannot be mapped, and is read whole.
+    """
+
+    def __init__(self, path: Path) -> None:
+        import torch  # it takes seconds, and only such files need it
+
+        self.is_mapped = zipfile.is_zipfile(path)
+        try:
+            content = torch.load(path, "cpu", weights_only=True, mmap=self.is_mapped)
+        except pickle.UnpicklingError:
+            raise AssayError(
+                f"{path.resolve()} is damaged, or holds more than tensors and would run code. "
+                "Download it again, or use the model's safetensors."
+            ) from None
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise AssayError(
+                f"{path.resolve()} is missing, truncated or damaged ({describe(error):.200}). "
+                "Download or copy it again."
+            ) from None
+        named = content.items() if isinstance(content, dict) else ()
+        self._tensors = {name: value for name, value in named if isinstance(value, torch.Tensor)}
+
+    def contents(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        return {name: (tuple(t.shape), stored_type(t)) for name, t in self._tensors.items()}
+
+    def read(self, name: str, rows: slice) -> NDArray[Any]:
+        tensor = self._tensors[name]
+        return as_array((tensor[rows] if tensor.ndim else tensor).clone())
+
+
 def _open(path: Path) -> Any:
     if path.is_symlink() and not path.exists():
         raise dangling(path)
-    if not is_pickled(path.name):
-        return _SafeFile(path)
-    from assay.sources.pickled import PickledFile  # torch takes seconds to import
-
-    return PickledFile(path)
+    return _PickledFile(path) if is_pickled(path.name) else _SafeFile(path)

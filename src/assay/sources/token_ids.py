@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from assay.sources.json_file import read_json, write_json
+from assay.sources import read_json, write_json
 
 GENERATION_CONFIG = "generation_config.json"
 _END = "eos_token_id"

@@ -7,12 +7,10 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from assay.errors import AssayError, describe
-from assay.model.outline import Outline
-from assay.model.traced import runs_own_code
+from assay.sources import read_json, write_json
 from assay.sources.built_in_texts import TEXTS, can_encode
 from assay.sources.chat_template import ChatTemplate, ControlTokens
-from assay.sources.files import require_tokenizer
-from assay.sources.json_file import read_json, write_json
+from assay.sources.files import require_tokenizer, runs_own_code
 
 _ATTEMPTS = 3
 _PART = 32_768  # characters that are counted at a time; a tokenizer takes 200 bytes for each
@@ -138,20 +136,3 @@ def _check_length(tokenizer: Any, text: str, most: int | None) -> None:
         least += max(len(part["input_ids"]) - _SEAM, 0)
         if least > most:
             raise TooLongError(most)
-
-
-def check_context(length: int, outline: Outline) -> None:
-    """A traced model's context is not known before its first job."""
-    if length > outline.context:
-        raise AssayError(
-            f"samples of {length} tokens exceed the model's context. "
-            f"Set parity.length and calibration.length to {outline.context} or less."
-        )
-
-
-def check_vocabulary(rows: list[list[int]], outline: Outline) -> None:
-    if (highest := max(map(max, rows))) >= outline.vocabulary:
-        raise AssayError(
-            f"the tokenizer gave token {highest}, but the model has only "
-            f"{outline.vocabulary}. Use the tokenizer that belongs to these weights."
-        )

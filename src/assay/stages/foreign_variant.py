@@ -6,7 +6,7 @@ from pathlib import Path
 from assay.artifact import GENAI_CONFIG, made_by
 from assay.config import Variant
 from assay.errors import AssayError
-from assay.model.traced import read_outline
+from assay.model import read_outline
 from assay.runtimes.foreign import find_graph
 from assay.stages.variant import draft_variant
 

@@ -6,9 +6,10 @@ from assay import artifact
 from assay.config.text import read_start, user_path
 from assay.errors import AssayError
 from assay.measure.trial import LINES
-from assay.model.traced import read_outline
+from assay.model import read_outline
+from assay.model.outline import check_vocabulary
 from assay.sources.built_in_texts import PASSAGES
-from assay.sources.tokenizer import check_vocabulary, load_tokenizer, start_tokens
+from assay.sources.tokenizer import load_tokenizer, start_tokens
 
 _MOST_CHARACTERS = 1_000_000  # more than a batch of prompts holds; bounds the work on a huge file
 

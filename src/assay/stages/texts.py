@@ -7,8 +7,9 @@ from assay import artifact
 from assay.config import Variant
 from assay.generate.sampling import write_samples
 from assay.measure.memory import sampling_batch
+from assay.model import read_outline
 from assay.model.architecture import Architecture
-from assay.model.traced import read_outline
+from assay.model.outline import check_context, check_vocabulary
 from assay.progress import note
 from assay.runtimes.onnx.build import export_graph, write_onnx_variant
 from assay.runtimes.onnx.interface import obstacle
@@ -17,7 +18,7 @@ from assay.session import SessionSettings
 from assay.sources.built_in_texts import PROMPTS, Chat
 from assay.sources.samples import save_texts
 from assay.sources.token_ids import TokenIds
-from assay.sources.tokenizer import check_context, check_vocabulary, encode_chat, load_tokenizer
+from assay.sources.tokenizer import encode_chat, load_tokenizer
 
 
 def sample_texts(

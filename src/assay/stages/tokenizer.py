@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from assay import artifact
-from assay.model.traced import read_outline
+from assay.model import read_outline
 from assay.runtimes.onnx.build.genai import write_tokenizer
 from assay.runtimes.tokenizer_check import Check, is_chat
 from assay.sources.files import copy_companions

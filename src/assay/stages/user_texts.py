@@ -6,16 +6,11 @@ from typing import Any
 
 from assay.config.text import user_path
 from assay.errors import AssayError
-from assay.model.traced import read_outline
+from assay.model import read_outline
+from assay.model.outline import check_context, check_vocabulary
 from assay.sources.documents import Document, parse_address, read_documents
 from assay.sources.samples import save_texts
-from assay.sources.tokenizer import (
-    check_context,
-    check_vocabulary,
-    encode_chat,
-    load_tokenizer,
-    start_tokens,
-)
+from assay.sources.tokenizer import encode_chat, load_tokenizer, start_tokens
 
 _CHARACTERS_PER_TOKEN = 64  # far above any real text's mean; bounds the work on a huge file
 _MARGIN = 256  # tokens before a cut, which may differ from those of the whole text
@@ -30,7 +25,7 @@ def read_texts(
     settings: dict[str, Any] = {"column": column} if column else {}
     most = (samples * length + _MARGIN) * _CHARACTERS_PER_TOKEN
     if address := parse_address(text):
-        from assay.sources.data_sets import DataSet
+        from assay.sources.hub import DataSet
 
         dataset = DataSet(address)
         documents = dataset.documents(column, most)

@@ -9,7 +9,7 @@ from assay import artifact
 from assay.artifact import GENAI_CONFIG
 from assay.config import Variant
 from assay.config.text import name_of
-from assay.model.traced import read_outline
+from assay.model import read_outline
 from assay.runtimes.card import Snippets, card_text, tokenizer_note
 from assay.runtimes.onnx.build.genai import set_token_ids
 from assay.runtimes.tokenizer_check import Check

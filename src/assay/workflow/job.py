@@ -17,8 +17,8 @@ from assay.errors import AssayError, KilledError, describe, is_disk_full, redact
 from assay.gpus import visible
 from assay.measure.machine import peak_memory_mb, usable_cores
 from assay.measure.trial import ranks_of
-from assay.model.traced import runs_own_code
 from assay.progress import WARNING, note
+from assay.sources.files import runs_own_code
 from assay.workflow.claims import claim
 from assay.workflow.specs import settings_of
 

@@ -17,8 +17,8 @@ from assay.config import Config, Recipe, Variant
 from assay.config.devices import kind_of
 from assay.errors import AssayError
 from assay.measure.memory import BYTES, sampling_batch
-from assay.model.outline import Outline
-from assay.model.traced import Traced, foreseen, guessed_weights, read_outline
+from assay.model import foreseen, guessed_weights, read_outline
+from assay.model.outline import Outline, Traced
 from assay.sources.files import weight_files
 from assay.sources.lineage import ADAPTER_CONFIG, local_base
 from assay.workflow.durations import minutes

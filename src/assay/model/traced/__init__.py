@@ -1,154 +1,119 @@
-"""Models of a type that is not built directly. Their outline is found by running them once."""
+"""A traced model's tensors, read from its own files without transformers.
 
-from dataclasses import asdict, dataclass
+transformers renames a file's tensors on loading, and joins some, such as experts. The weight map
+lists the stored tensors that each of its own consists of, end to end, so no second copy is needed.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from assay.artifact import read_manifest, read_record, write_record
-from assay.errors import AssayError
-from assay.model.architecture import Architecture
-from assay.model.configuration import read_architecture, text_config
-from assay.model.families import FAMILIES, ORIGINALS, Keys
-from assay.model.outline import PARTS, Caches, Linear, Outline, States
-from assay.records import MANIFEST
-from assay.sources.files import OUTLINE
-from assay.sources.json_file import read_json
-from assay.sources.quantization_config import quantized_with, read_packing
+import numpy as np
+from numpy.typing import NDArray
 
-OWN_CODE = "runs_own_code"  # in a manifest, which unlike any file of the model's is the user's word
-# The second kind includes a decoder that was saved without its tied head. The last is that of
-# models that also take images, and of encoder-decoders.
-_GENERATORS = ("ForCausalLM", "Model", "ForConditionalGeneration")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
-_WIDTH_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model")
-_INNER_KEYS = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
+from assay.artifact import read_record
+from assay.sources.files import weight_files
+from assay.sources.tensors import Tensors
+
+WEIGHT_MAP = "places.json"
+CONVERTED = "converted.safetensors"  # the tensors that transformers changes in any other way
+_START = 64  # values that are compared before a whole tensor is read
 
 
-@dataclass(frozen=True)
-class Traced(Outline):
-    exporter = "traced"
+class View(NamedTuple):
+    """A tensor of the outline, within one of transformers' model."""
 
-    layers: list[list[Linear]]
-    others: dict[str, list[int]]  # the shapes of the tensors that stay float
-    cache_shapes: list[dict[str, list[int]]]  # by layer and part, without the rows and the tokens
-    sliding_window: int | None
-    head_balance: list[float] | None  # what its columns are multiplied by before they are rounded
-
-    @property
-    def by_layer(self) -> list[list[Linear]]:
-        return self.layers
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        others = {name: tuple(shape) for name, shape in self.others.items()}
-        return others | {m.weight: (m.outputs, m.inputs) for m in self.matrices}
-
-    @property
-    def caches(self) -> Caches:
-        return {key: (s[0], s[1]) for key, s in self._kept.items() if key[1] in PARTS}
-
-    @property
-    def states(self) -> States:
-        return {key: shape for key, shape in self._kept.items() if key[1] not in PARTS}
-
-    @property
-    def attends_only(self) -> bool:
-        return all(tuple(layer) == PARTS for layer in self.cache_shapes)
-
-    @property
-    def _kept(self) -> States:
-        layers = enumerate(self.cache_shapes)
-        return {(n, part): tuple(shape) for n, layer in layers for part, shape in layer.items()}
-
-    @property
-    def window(self) -> int | None:
-        return self.sliding_window
-
-    def save(self, folder: Path) -> None:
-        write_record(folder / OUTLINE, {"kind": "outline", "outline": asdict(self)})
+    of: str
+    expert: int | None = None
+    transposed: bool = False
 
 
-def is_traced(folder: Path) -> bool:
-    """Of a source, or of a folder that was made from one."""
-    return _is_traced(read_json(folder / "config.json"))
+class TracedTensors(Tensors):
+    """Has the outline's tensors. `own` gives those of transformers' model."""
+
+    def __init__(self, folder: Path) -> None:
+        record = read_record(folder / WEIGHT_MAP)
+        self.folder, self.state = folder, record["state"]
+        converted = [CONVERTED] if (folder / CONVERTED).exists() else []
+        self._stored = Tensors(folder, [*weight_files(folder), *converted])
+        self._views = {name: View(*view) for name, view in record["views"].items()}
+        self.shapes, self.dtypes = {}, {}
+        for name, view in self._views.items():
+            shape = tuple(self.state[view.of]["shape"][view.expert is not None :])
+            self.shapes[name] = shape[::-1] if view.transposed else shape
+            self.dtypes[name] = self._stored.dtypes[self.state[view.of]["pieces"][0]]
+
+    def rows(self, name: str, rows: slice) -> NDArray[Any]:
+        view = self._views[name]
+        tensor = self.own(view.of, view.expert)
+        tensor = np.ascontiguousarray(tensor.T) if view.transposed else tensor
+        return tensor[rows] if tensor.ndim else tensor
+
+    def own(self, name: str, expert: int | None = None) -> NDArray[Any]:
+        shape = self.state[name]["shape"][expert is not None :]
+        start = (expert or 0) * math.prod(shape)
+        runs = list(self._runs(self.state[name]["pieces"], start, start + math.prod(shape)))
+        return (runs[0] if len(runs) == 1 else np.concatenate(runs)).reshape(shape)
+
+    def _runs(self, pieces: list[str], start: int, stop: int) -> Iterator[NDArray[Any]]:
+        for piece in pieces:
+            size = math.prod(self._stored.shapes[piece])
+            if start < size and stop > 0:
+                yield _flat(self._stored, piece, max(start, 0), min(stop, size))
+            start, stop = start - size, stop - size
 
 
-def _is_traced(config: Keys) -> bool:
-    kind = config.get("model_type")
-    return isinstance(kind, str) and kind not in FAMILIES and kind not in ORIGINALS
+class Finder:
+    """Finds a loaded tensor's pieces by their values, since the names say too little."""
+
+    def __init__(self, stored: Tensors) -> None:
+        self._stored = stored
+        self._starts = {
+            name: _flat(stored, name, 0, min(_START, math.prod(shape))).copy()
+            for name, shape in stored.shapes.items()
+            if math.prod(shape) and not stored.dtypes[name].startswith("F8")
+        }
+        self._by_first: dict[Any, dict[bytes, list[str]]] = {}
+
+    def pieces(self, name: str, tensor: NDArray[Any]) -> list[str] | None:
+        """Stored values may be finer than the tensor's, which are then their roundings."""
+        rest, words, found = tensor.ravel(), set(name.split(".")), []
+        while rest.size:
+            candidates = self._starting_with(rest[:1])
+            likeliest = sorted(candidates, key=lambda c: -len(words.intersection(c.split("."))))
+            piece = next((c for c in likeliest if self._begins(rest, c)), None)
+            if piece is None:
+                return None
+            found.append(piece)
+            rest = rest[math.prod(self._stored.shapes[piece]) :]
+        return found or None
+
+    def _starting_with(self, first: NDArray[Any]) -> list[str]:
+        if first.dtype not in self._by_first:
+            index = self._by_first[first.dtype] = defaultdict(list)
+            for name, start in self._starts.items():
+                index[_bytes(start[:1], first.dtype).tobytes()].append(name)
+        return self._by_first[first.dtype].get(first.tobytes(), [])
+
+    def _begins(self, rest: NDArray[Any], name: str) -> bool:
+        def begins_with(values: NDArray[Any]) -> bool:
+            return np.array_equal(_bytes(values, rest.dtype), rest[: values.size].view(np.uint8))
+
+        return begins_with(self._starts[name]) and begins_with(self._stored[name].ravel())
 
 
-def foreseen(folder: Path) -> Architecture | None:
-    """What a model's source will be, from the config that it comes with. None if it is traced."""
-    return None if _is_traced(text_config(folder)) else read_architecture(folder)
+def _bytes(values: NDArray[Any], dtype: Any) -> NDArray[np.uint8]:
+    with np.errstate(all="ignore"):
+        return values.astype(dtype, copy=False).view(np.uint8)
 
 
-def read_outline(folder: Path) -> Outline:
-    """Of a source, or of a folder that was made from one."""
-    if not is_traced(folder):
-        return read_architecture(folder)
-    fields = read_record(folder / OUTLINE)["outline"]
-    tables = {name: Linear(**fields[name]) for name in ("embedding", "head")}
-    layers = [[Linear(**matrix) for matrix in layer] for layer in fields["layers"]]
-    return Traced(**(fields | tables | {"layers": layers}))
-
-
-def check_config(folder: Path) -> None:
-    """Refuse a model for what its config alone shows."""
-    if not _is_traced(text_config(folder)):
-        read_packing(folder)
-        read_architecture(folder)
-        return
-    path, config = folder / "config.json", text_config(folder)
-    names = config.get("architectures") or []
-    generates = isinstance(names, list) and all(str(name).endswith(_GENERATORS) for name in names)
-    if config.get("is_encoder_decoder") or not (generates or names_own_model(config)):
-        raise not_causal(f"{path}: {names or config['model_type']}")
-    if method := quantized_with(folder):
-        raise AssayError(
-            f"{folder} is quantized with {method}. Only GPTQ and AWQ are read, for the families "
-            f"that are built directly, and {config['model_type']!r} is none. "
-            "Use the model's float original."
-        )
-
-
-def names_own_model(config: Keys) -> bool:
-    return "AutoModelForCausalLM" in str(config.get("auto_map"))
-
-
-def guessed_weights(folder: Path) -> int:
-    """From the config alone, as if its layers had the usual make. 0 if it names no sizes."""
-    sizes = _stated_sizes(folder)
-
-    def size(*keys: str) -> int:
-        return next((sizes[key] for key in keys if key in sizes), 0)
-
-    width = size(*_WIDTH_KEYS)
-    inner = size(*_INNER_KEYS) or 3 * width
-    experts = size("num_experts", "num_local_experts", "n_routed_experts") or 1
-    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-    return width * (layers * (4 * width + 3 * inner * experts) + 2 * size("vocab_size"))
-
-
-def guessed_widths(folder: Path) -> list[int]:
-    """The inputs of its matrices, as far as the config tells."""
-    return [n for key, n in _stated_sizes(folder).items() if key in (*_WIDTH_KEYS, *_INNER_KEYS)]
-
-
-def guessed_context(folder: Path) -> int | None:
-    return next(filter(None, map(_stated_sizes(folder).get, _CONTEXT_KEYS)), None)
-
-
-def _stated_sizes(folder: Path) -> dict[str, int]:
-    config = read_json(folder / "config.json")
-    config |= text if isinstance(text := config.get("text_config"), dict) else {}
-    return {key: value for key, value in config.items() if isinstance(value, int)}
-
-
-def not_causal(name: str) -> AssayError:
-    return AssayError(
-        f"{name} is not a causal language model. Use a decoder-only model that generates text."
-    )
-
-
-def runs_own_code(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() and read_manifest(folder).get(OWN_CODE) is True
+def _flat(stored: Tensors, name: str, start: int, stop: int) -> NDArray[Any]:
+    """Only the rows that hold these values are read."""
+    shape = stored.shapes[name]
+    if stop - start == math.prod(shape):
+        return stored[name].ravel()
+    width = math.prod(shape[1:])
+    rows = stored.rows(name, slice(start // width, -(-stop // width)))
+    return rows.ravel()[start % width :][: stop - start]

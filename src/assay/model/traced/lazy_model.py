@@ -1,7 +1,13 @@
-"""A traced model as transformers writes it, with weights that take no memory until used."""
+"""Any causal model as transformers writes it, ready to be traced or run.
 
+Its weights take no memory until they are used, its matrices become plain linear layers, and its
+cache is read and filled as named tensors.
+"""
+
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +17,24 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers.cache_utils import DynamicLayer
 from transformers.pytorch_utils import Conv1D
 
 from assay.errors import AssayError
+from assay.model.outline import Outline
 from assay.model.torch_device import settle_math
-from assay.model.traced.assembled import Assembled, View
+from assay.model.traced import TracedTensors, View
 
 _HELD = 4  # weights at a time: stacked experts take two matrices and two biases in turn
+# Caches go by name, since each release of transformers has other kinds.
+_WINDOWED = "DynamicSlidingWindowLayer"
+_KNOWN = {"DynamicLayer", _WINDOWED, "DummyLayer"}
+_KNOWN |= {"LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer"}
+_STATES = ("conv", "recurrent")
 
 
-def hollow_model(folder: Path, own_code: bool, fused_attention: bool = False) -> Any:
+def lazy_model(folder: Path, own_code: bool, fused_attention: bool = False) -> Any:
     """In fp32. What it computes for itself, such as rotary frequencies, is real."""
     settle_math()
     config = AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
@@ -37,11 +50,15 @@ def hollow_model(folder: Path, own_code: bool, fused_attention: bool = False) ->
         with suppress(ValueError):  # not every model has it
             model = make(attn_implementation="sdpa") if fused_attention else None
         model = make(attn_implementation="eager") if model is None else model
-    hollow_out(model)
+    drop_weights(model)
     return model.eval()
 
 
-def hollow_out(model: nn.Module) -> None:
+def _on_meta(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
+    return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
+
+
+def drop_weights(model: nn.Module) -> None:
     """Each weight becomes one zero in the weight's shape."""
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
@@ -49,7 +66,7 @@ def hollow_out(model: nn.Module) -> None:
             setattr(module, name, nn.Parameter(nothing, requires_grad=False))
 
 
-def load_buffers(model: nn.Module, tensors: Assembled) -> None:
+def load_buffers(model: nn.Module, tensors: TracedTensors) -> None:
     for name, buffer in model.named_buffers(remove_duplicate=False):
         if name in tensors.state:
             stored = tensors.own(name)
@@ -59,9 +76,9 @@ def load_buffers(model: nn.Module, tensors: Assembled) -> None:
 
 
 class Streaming(TorchFunctionMode):
-    """Within it, each operation on a hollow weight gets the real one, however it came by it."""
+    """Within it, each operation on a dropped weight gets the real one, however it came by it."""
 
-    def __init__(self, model: nn.Module, tensors: Assembled) -> None:
+    def __init__(self, model: nn.Module, tensors: TracedTensors) -> None:
         super().__init__()
         load_buffers(model, tensors)
         self._names = {id(weight): name for name, weight in model.named_parameters()}
@@ -83,10 +100,6 @@ class Streaming(TorchFunctionMode):
                 f"the model uses {name} for some texts only, which cannot be traced. Use another."
             )
         return torch.from_numpy(self._tensors.own(name).astype(np.float32, copy=False))
-
-
-def _on_meta(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
-    return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
 
 
 def make_plain(model: nn.Module) -> dict[str, View]:
@@ -145,5 +158,60 @@ class _Experts(nn.Module):
 def _linear(shape: tuple[int, ...], has_bias: bool) -> nn.Linear:
     outputs, inputs = shape
     linear = nn.Linear(inputs, outputs, has_bias, device="meta")
-    hollow_out(linear)
+    drop_weights(linear)
     return linear
+
+
+class Caller:
+    def __init__(self, model: Any, attends: bool = True) -> None:
+        self._attends = attends  # if no layer does, its mask covers only the new tokens
+        self._takes = set(signature(model.forward).parameters)
+        # transformers 5 has had several names for it.
+        self._cache = next(
+            filter(self._takes.__contains__, ("cache", "cache_params")), "past_key_values"
+        )
+
+    def arguments(
+        self, tokens: Tensor, mask: Tensor, positions: Tensor, cache: Any, keep: int = 0
+    ) -> dict[str, Any]:
+        """A model that cannot `keep` only the last logits gives all."""
+        mask = mask if self._attends else mask[:, -tokens.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": keep}
+        needed = {"input_ids": tokens, "attention_mask": mask, self._cache: cache}
+        taken = {name: value for name, value in optional.items() if name in self._takes}
+        return needed | taken | {"use_cache": True}
+
+    def cache_in(self, output: Any) -> Any:
+        return getattr(output, self._cache, None)
+
+
+def is_known(cache: Any) -> bool:
+    kinds = {type(layer).__name__ for layer in getattr(cache, "layers", ())}
+    return type(cache) is DynamicCache and bool(kinds) and kinds <= _KNOWN
+
+
+def new_cache(model: Any, outline: Outline) -> Any:
+    """It keeps what leaves a window, so that it can be truncated and has one length."""
+    if outline.attends_only:
+        return DynamicCache()
+    cache = DynamicCache(config=model.config)
+    cache.layers = [DynamicLayer() if type(c).__name__ == _WINDOWED else c for c in cache.layers]
+    return cache
+
+
+def cache_tensors(layer: Any) -> dict[str, Tensor]:
+    held = {"key": getattr(layer, "keys", None), "value": getattr(layer, "values", None)}
+    for kind in _STATES:
+        held |= {f"{kind}.{n}": state for n, state in getattr(layer, f"{kind}_states", {}).items()}
+    return {part: tensor for part, tensor in held.items() if tensor is not None}
+
+
+def fill_cache(cache: Any, tensors: Mapping[tuple[int, str], Tensor]) -> None:
+    for (layer, part), tensor in tensors.items():
+        if part == "key":
+            cache.update(tensor, tensors[layer, "value"], layer)
+            own = cache.layers[layer]
+            own.keys, own.values = tensor, tensors[layer, "value"]  # and not its copies of them
+        elif part != "value":
+            kind, _, number = part.partition(".")
+            getattr(cache.layers[layer], f"update_{kind}_state")(tensor, state_idx=int(number))

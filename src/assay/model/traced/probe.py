@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +20,15 @@ from transformers import (
 
 from assay.artifact import write_record
 from assay.errors import AssayError, describe
+from assay.model import names_own_model, not_causal
 from assay.model.configuration import text_config
-from assay.model.outline import PARTS, Linear
-from assay.model.traced import Traced, names_own_model, not_causal
-from assay.model.traced.assembled import CONVERTED, PLACES, Finder
-from assay.model.traced.calling import Caller, held_in, is_known
-from assay.model.traced.lazy_model import hollow_model, make_plain
+from assay.model.outline import PARTS, Linear, Traced
+from assay.model.traced import CONVERTED, WEIGHT_MAP, Finder
+from assay.model.traced.lazy_model import Caller, cache_tensors, is_known, lazy_model, make_plain
 from assay.progress import warn
-from assay.sources.json_file import read_json
-from assay.sources.pickled import TYPES, as_array
-from assay.sources.tensors import FLOATS, Tensors, no_head
+from assay.sources import read_json
+from assay.sources.files import OUTLINE
+from assay.sources.tensors import FLOATS, Tensors, as_array, no_head
 
 _ROWS, _LENGTH = 5, 16  # of random tokens. The second row is the first, but for its last token.
 _OUTLIER = 4.0  # times the median size
@@ -94,7 +93,7 @@ def observe(model: Any) -> Observed:
 
 
 def _has_plain_heads(layer: Any) -> bool:
-    tensors = [tensor for part, tensor in held_in(layer).items() if part in PARTS]
+    tensors = [tensor for part, tensor in cache_tensors(layer).items() if part in PARTS]
     length = min(_LENGTH, getattr(layer, "sliding_window", math.inf) - 1)
     return all(tensor.ndim == 4 and tensor.shape[::2] == (_ROWS, length) for tensor in tensors)
 
@@ -145,8 +144,8 @@ def write_outline(folder: Path, own_code: bool) -> tuple[Traced, list[str]]:
     stored = Tensors(folder)
     loaded, unused = load_model(folder, stored, own_code)
     seen = observe(loaded)
-    hollow = hollow_model(folder, own_code)
-    views = {name: view for name, view in make_plain(hollow).items() if view.of in seen.used}
+    lazy = lazy_model(folder, own_code)
+    views = {name: view for name, view in make_plain(lazy).items() if view.of in seen.used}
     embedding, head = (
         path_of(loaded, table)
         for table in (loaded.get_input_embeddings(), loaded.get_output_embeddings())
@@ -154,7 +153,7 @@ def write_outline(folder: Path, own_code: bool) -> tuple[Traced, list[str]]:
     if loaded.get_submodule(head).weight is loaded.get_submodule(embedding).weight:
         del views[f"{head}.weight"]
         head = embedding
-    shapes = {name: list(hollow.get_parameter(name).shape) for name in views}
+    shapes = {name: list(lazy.get_parameter(name).shape) for name in views}
 
     def matrix(path: str) -> Linear:
         outputs, inputs = shapes.pop(f"{path}.weight")
@@ -162,9 +161,9 @@ def write_outline(folder: Path, own_code: bool) -> tuple[Traced, list[str]]:
 
     tables = {path: matrix(path) for path in {embedding, head}}
     layers = defaultdict(list)
-    for path, module in hollow.named_modules():
+    for path, module in lazy.named_modules():
         # A router is small, and its rounding would choose other experts.
-        may_route = hasattr(hollow.get_submodule(path.rpartition(".")[0]), "experts")
+        may_route = hasattr(lazy.get_submodule(path.rpartition(".")[0]), "experts")
         is_called = isinstance(module, nn.Linear) and path not in seen.uncalled
         if is_called and f"{path}.weight" in shapes and not may_route:
             layers[tuple(re.findall(r"\.(\d+)\.", path)[:1])].append(matrix(path))
@@ -179,7 +178,7 @@ def write_outline(folder: Path, own_code: bool) -> tuple[Traced, list[str]]:
         others=shapes,
         head_balance=seen.head_balance,
         cache_shapes=[
-            {p: list(t.shape[1 :: 2 if p in PARTS else 1]) for p, t in held_in(layer).items()}
+            {p: list(t.shape[1 :: 2 if p in PARTS else 1]) for p, t in cache_tensors(layer).items()}
             for layer in seen.cache.layers
         ],
         sliding_window=next(
@@ -188,8 +187,8 @@ def write_outline(folder: Path, own_code: bool) -> tuple[Traced, list[str]]:
     )
     if (share := sum(map(math.prod, shapes.values())) / outline.parameters) > 0.1:
         warn(f"{share:.0%} of the model's weights are in no linear layer, and will stay in fp32.")
-    outline.save(folder)
-    write_record(folder / PLACES, {"state": _place(loaded, seen.used, stored), "views": views})
+    write_record(folder / OUTLINE, {"kind": "outline", "outline": asdict(outline)})
+    write_record(folder / WEIGHT_MAP, {"state": _place(loaded, seen.used, stored), "views": views})
     return outline, unused
 
 
@@ -206,7 +205,7 @@ def load_model(folder: Path, stored: Tensors, own_code: bool) -> tuple[Any, list
     try:
         model, found = AutoModelForCausalLM.from_pretrained(
             folder,
-            dtype=next(kind for kind, name in TYPES.items() if name == usual),
+            dtype=getattr(torch, FLOATS[usual]),
             trust_remote_code=own_code,
             attn_implementation="eager",
             experts_implementation="eager",

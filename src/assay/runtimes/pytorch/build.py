@@ -11,9 +11,9 @@ import numpy as np
 from assay.checkpoint import Checkpoint, CheckpointWriter, as_in_transformers
 from assay.checkpoint.pin import link_weights
 from assay.config import Variant
+from assay.model import is_traced
 from assay.model.architecture import Architecture
-from assay.model.traced import OWN_CODE, is_traced, runs_own_code
-from assay.sources.files import copy_code, weight_files
+from assay.sources.files import OWN_CODE, copy_code, runs_own_code, weight_files
 from assay.sources.tensors import Tensors
 from assay.stages.variant import draft_variant
 from assay.weights import to_fp16

@@ -22,16 +22,17 @@ from transformers import (
 
 from assay.artifact import read_manifest
 from assay.errors import AssayError
+from assay.model import read_outline
 from assay.model.architecture import Architecture
 from assay.model.families import FAMILIES
 from assay.model.torch_device import torch_device
-from assay.model.traced import read_outline, runs_own_code
-from assay.model.traced.calling import Caller, new_cache
+from assay.model.traced.lazy_model import Caller, new_cache
 from assay.reference import adapt
 from assay.runtimes import profiling
 from assay.runtimes.padding import Integers, LeftPaddedSession
 from assay.runtimes.profiling import Span, Step, timed
 from assay.session import Logits, Session, SessionSettings
+from assay.sources.files import runs_own_code
 
 # transformers imports a family's code on first use. That takes seconds, and is not load time.
 _IMPORTED = [MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[name]] for name in FAMILIES]

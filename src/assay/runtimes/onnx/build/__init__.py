@@ -10,8 +10,8 @@ from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
 from assay.config import Variant
 from assay.config.variant import SINKS
+from assay.model import is_traced, read_outline
 from assay.model.architecture import Architecture
-from assay.model.traced import is_traced, read_outline
 from assay.runtimes.onnx.build.export import OPSET, export
 from assay.runtimes.onnx.build.graph import save
 from assay.runtimes.onnx.build.rewrites import optimize

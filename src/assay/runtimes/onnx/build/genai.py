@@ -23,7 +23,7 @@ from assay.runtimes.tokenizer_check import (
     steps_of,
     with_trimming_done,
 )
-from assay.sources.json_file import read_json, write_json
+from assay.sources import read_json, write_json
 from assay.sources.token_ids import TokenIds, inside
 
 

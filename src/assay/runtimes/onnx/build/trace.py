@@ -19,12 +19,19 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from assay.errors import AssayError, describe
 from assay.model.outline import Outline
-from assay.model.traced import runs_own_code
-from assay.model.traced.assembled import Assembled
-from assay.model.traced.calling import Caller, fill, held_in, new_cache
-from assay.model.traced.lazy_model import hollow_model, load_buffers, make_plain
+from assay.model.traced import TracedTensors
+from assay.model.traced.lazy_model import (
+    Caller,
+    cache_tensors,
+    fill_cache,
+    lazy_model,
+    load_buffers,
+    make_plain,
+    new_cache,
+)
 from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.build.export import BATCH, LENGTH, OPSET, PAST, TOTAL
+from assay.sources.files import runs_own_code
 
 LIBRARIES = ("torch", "transformers", "onnxscript")
 # The sample's sizes. torch would take a 0 or a 1 for fixed, and equal ones for the same.
@@ -32,8 +39,8 @@ _BATCH, _NEW, _PAST = 2, 5, 3
 
 
 def trace(source: Path, outline: Outline) -> ir.Model:
-    model = hollow_model(source, runs_own_code(source), fused_attention=True)
-    load_buffers(model, Assembled(source))
+    model = lazy_model(source, runs_own_code(source), fused_attention=True)
+    load_buffers(model, TracedTensors(source))
     make_plain(model)
     _settle_rotary(model)
     if outline.tied:
@@ -131,10 +138,10 @@ class _Decoder(nn.Module):
         (model, caller), outline = self._parts, self._outline
         cache = new_cache(model, outline)
         before = dict(zip((*outline.caches, *outline.states), past, strict=True))
-        fill(cache, before)
+        fill_cache(cache, before)
         named = dict(zip(outline.shapes, weights, strict=True))
         output = functional_call(model, named, (), caller.arguments(tokens, mask, positions, cache))
-        after = {(layer, part): held_in(cache.layers[layer])[part] for layer, part in before}
+        after = {(layer, part): cache_tensors(cache.layers[layer])[part] for layer, part in before}
         for key, shape in outline.states.items():  # padding must leave no trace in them
             is_real = mask[:, -1].bool().view(-1, *[1] * len(shape))
             after[key] = torch.where(is_real, after[key], before[key])

@@ -18,7 +18,7 @@ from assay.runtimes.onnx.build.graph import nodes
 from assay.runtimes.onnx.build.positions import save_pair
 from assay.runtimes.onnx.build.static_graph import export_static, save_static
 from assay.runtimes.onnx.build.tensor_parallel import Shard, shard_graph
-from assay.sources.json_file import write_json
+from assay.sources import write_json
 
 
 def write_onnx(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from assay.artifact import read_manifest
-from assay.model.traced import read_outline
+from assay.model import read_outline
 from assay.runtimes.onnx import interface
 from assay.runtimes.onnx.run.loading import TYPES, describe, graph_for, load, rotary_length
 from assay.session import Logits, Rows, Session, SessionSettings

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from assay.checkpoint import Checkpoint
 from assay.config import Variant
-from assay.model.traced import is_traced
+from assay.model import is_traced
 from assay.runtimes.onnx.interface import MODEL
 from assay.runtimes.openvino.build.decoder import write_openvino
 from assay.runtimes.openvino.interface import TYPES

@@ -8,9 +8,9 @@ from typing import Any
 from assay.artifact import read_manifest
 from assay.config.devices import kind_of
 from assay.errors import AssayError
+from assay.model import read_outline
 from assay.model.architecture import Architecture
 from assay.model.outline import Outline
-from assay.model.traced import read_outline
 from assay.runtimes import profiling
 from assay.runtimes.openvino.graph import pin_frequencies
 from assay.runtimes.openvino.run.compiler import Compiler, require_device

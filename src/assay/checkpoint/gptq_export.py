@@ -9,10 +9,10 @@ from assay import __version__, artifact
 from assay.checkpoint import Checkpoint, CheckpointWriter, Stored, as_in_transformers
 from assay.checkpoint.gptq_awq import as_gptq
 from assay.errors import AssayError
-from assay.model.traced import is_traced
-from assay.quantize.precisions import check_widths, dividing_group_size
+from assay.model import read_outline
+from assay.model.outline import check_widths, dividing_group_size
+from assay.sources import read_json, write_json
 from assay.sources.files import copy_companions
-from assay.sources.json_file import read_json, write_json
 from assay.sources.quantization_config import IN_CONFIG, SETTINGS, read_packing
 from assay.sources.token_ids import TokenIds
 from assay.sources.tokenizer import load_tokenizer
@@ -23,7 +23,7 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
     """The format has no quantized embedding or head, so theirs are written out in fp16."""
     if read_packing(source):
         raise AssayError("this model is a GPTQ or AWQ checkpoint already. Use its own files.")
-    if is_traced(source):
+    if not read_outline(source).can.save_as_gptq:
         raise AssayError("a traced model cannot be saved as a GPTQ checkpoint. Use its variants.")
     artifact.verify(weights)
     checkpoint, recipe = Checkpoint(weights), artifact.read_manifest(weights)["settings"]
