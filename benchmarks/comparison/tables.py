@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from assay import layout
-from assay.report.csv_file import write_csv
+from assay.artifact import write_csv
 from comparison.entries import ENTRIES, HEATS
 from comparison.markdown import Check, at_least, at_most, goals, marked, table
 from comparison.results import DECODE, FIRST, Estimate, Results

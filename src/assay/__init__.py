@@ -9,8 +9,7 @@ from assay.errors import AssayError
 
 if TYPE_CHECKING:
     from assay.api.model import Chat, Model, load
-    from assay.generate import Options
-    from assay.generate.answering import Answer
+    from assay.generate import Answer, Options
 
 __all__ = ["SNAKEFILE", "Answer", "AssayError", "Chat", "Model", "Options", "load"]
 __version__ = "0.1.0"
@@ -28,7 +27,7 @@ HOME = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.par
 SNAKEFILE = str(HOME / "workflow" / "Snakefile")
 
 _MODULES = {
-    "Answer": "generate.answering",
+    "Answer": "generate",
     "Options": "generate",
     "Chat": "api.model",
     "Model": "api.model",

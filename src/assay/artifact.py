@@ -1,11 +1,13 @@
 """Artifacts: folders and records that appear whole or not at all, and say how they were made."""
 
+import csv
 import hashlib
+import io
 import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -31,6 +33,8 @@ GENAI_CONFIG = "genai_config.json"
 TOKENIZER_MODULE = "tokenizer_module.json"  # ONNX Runtime GenAI's own settings for the tokenizer
 # These are for people and for other loaders. They decide no result, so they may be edited.
 _EDITABLE = (CARD, "README.source.md", BASE_CARD, GENAI_CONFIG, TOKENIZER_MODULE)
+# With their full-width forms, which East Asian spreadsheets take for the same signs.
+_FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 _CHECKSUM = "checksum"  # a manifest's own
 ERROR = "error"  # in the record of a job that failed, and yet had to leave one
@@ -210,6 +214,31 @@ def link(target: Path, name: Path) -> None:
     target, folder, project = target.resolve(), name.parent.resolve(), Path.cwd()
     moves_along = target.is_relative_to(project) and folder.is_relative_to(project)
     name.symlink_to(os.path.relpath(target, folder) if moves_along else target)
+
+
+def write_csv(rows: Sequence[Mapping[str, object]], columns: Sequence[str], output: Path) -> None:
+    """A table that is safe to open in a spreadsheet."""
+    header = dict(zip(columns, columns, strict=True))
+    write_text(output, "".join(_line(row, columns) for row in (header, *rows)))
+
+
+def _line(row: Mapping[str, object], columns: Sequence[str]) -> str:
+    # Some Pythons quote only the line breaks that are in the writer's terminator. So it has both,
+    # or a carriage return in a cell would start a row with an unguarded cell.
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, lineterminator="\r\n")
+    writer.writerow({name: _cell(value) for name, value in row.items()})
+    return text.getvalue().removesuffix("\r\n") + "\n"
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    if isinstance(value, str) and (
+        value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(_FORMULA_SIGNS)
+    ):
+        return f"'{value}"  # a spreadsheet would run it as a formula
+    return value
 
 
 def _sha256(path: Path) -> str:

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import assay
 from assay import AssayError, Options
-from assay.artifact import read_manifest, write_manifest
+from assay.records import VariantManifest
 
 import damage
 
@@ -157,7 +157,7 @@ def test_bad_folders(untied, tmp_path):
             load(wrong)
     with pytest.raises(AssayError, match="Use 1 to 128"):
         load(folder, context=129)
-    write_manifest(folder, read_manifest(folder) | {"runs_own_code": True})
+    VariantManifest.read(folder).model_copy(update={"runs_own_code": True}).write(folder)
     with pytest.raises(AssayError, match="--trust-remote-code"):
         load(folder)
     with (folder / "model.onnx.data").open("r+b") as file:

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import assay
 from assay import AssayError, Options
-from assay.generate.writer import Codec
+from assay.generate.answering import Codec
 
 from tiny import add_start_token
 

@@ -147,9 +147,9 @@ def test_a_chat_at_a_terminal_survives_ctrl_c(tmp_path, builds):
     slowly = (
         "import fcntl, signal, sys, termios, time; fcntl.ioctl(0, termios.TIOCSCTTY, 0)\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "from assay.cli import main, talking\n"
-        "talking._show = lambda text: (print('~', end='', flush=True), time.sleep(0.1))\n"
-        "sys.exit(main.main(sys.argv[1:]))"
+        "from assay.cli import generating, main\n"
+        "generating._show = lambda text: (print('~', end='', flush=True), time.sleep(0.1))\n"
+        "sys.exit(main(sys.argv[1:]))"
     )
     arguments = [sys.executable, "-c", slowly, "chat", folder, "--temperature", "99", "--seed", "0"]
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)

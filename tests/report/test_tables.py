@@ -3,9 +3,8 @@ import re
 
 import pytest
 
-from assay.artifact import write_record
+from assay.artifact import write_csv, write_record
 from assay.config import Config, Limits
-from assay.report.csv_file import write_csv
 from assay.report.grid import subjects
 from assay.report.rows import breaches
 from assay.report.tables import REPORT_COLUMNS, write_report

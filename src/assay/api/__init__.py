@@ -4,26 +4,25 @@ import os
 import sys
 from pathlib import Path
 
-from assay.artifact import Record, read_manifest
 from assay.errors import AssayError
-from assay.records import MANIFEST
+from assay.records import MANIFEST, Manifest, VariantManifest
+from assay.runtimes import runtime_named
 
 _SHOWN = 8
 
 
 def spare_torch(folder: Path) -> None:
     """For a process that does nothing else. transformers spends seconds on any torch it finds."""
-    if variant_manifest(folder)["settings"]["runtime"] != "pytorch":
+    if runtime_named(variant_manifest(folder).settings.runtime).session_imports != "torch":
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-def variant_manifest(folder: Path) -> Record:
-    if os.path.isfile(folder / MANIFEST):  # noqa: PTH113  (pathlib fails on long text)
-        manifest = read_manifest(folder)
-        if manifest.get("kind") == "variant":
-            return manifest
+def variant_manifest(folder: Path) -> VariantManifest:
+    has_manifest = os.path.isfile(folder / MANIFEST)  # noqa: PTH113  (pathlib fails on long text)
+    if has_manifest and Manifest.read(folder).kind == "variant":
+        return VariantManifest.read(folder)
     built = sorted(Path().glob(f"results/*/variants/[!.]*/{MANIFEST}"))
     near = [path.parent for path in built if path.parent.name == folder.name]
     names = ", ".join(map(str, (near or [path.parent for path in built])[:_SHOWN]))

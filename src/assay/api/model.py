@@ -13,18 +13,30 @@ from assay.api import variant_manifest
 from assay.config.devices import checked
 from assay.config.text import user_path
 from assay.errors import AssayError
-from assay.generate import Options
-from assay.generate.answering import Answer, OnText, write
-from assay.generate.writer import Codec, Prompt, Writer
+from assay.generate import Answer, Options
+from assay.generate.answering import Codec, OnText, Prompt, Writer
 from assay.measure.machine import usable_cores
 from assay.model import read_outline
+from assay.records import VariantManifest
 from assay.runtimes import open_session
 from assay.session import SessionSettings
-from assay.sources.files import OWN_CODE
 
 Message = dict[str, str]
 
+_USUAL_CONTEXT = 4096  # the cache grows up to it
+_GREEDY = Options()
 _FULLEST = 0.75  # of the context, after dropping turns. Each drop costs the whole cache.
+
+
+class PromptError(AssayError):
+    """About the one at `index` of several prompts."""
+
+    def __init__(self, index: int, why: str) -> None:
+        super().__init__(index, why)
+        self.index, self.why = index, why
+
+    def __str__(self) -> str:
+        return f"prompt {self.index + 1}: {self.why}"
 
 
 class Chat:
@@ -48,18 +60,18 @@ class Chat:
         if not writer.codec.fits(messages, self._system, session.span):
             messages = self._shortened(messages, written=0)
         turn = self.dropped_turns + len(self.messages) // 2
-        draft = writer.draft(messages, self._options, self._system, number=turn, on_text=on_text)
+        pending = writer.ask(messages, self._options, self._system, number=turn, on_text=on_text)
         with _noting_ctrl_c() as halts:
             session.prepare(1)
             # With no turn left to drop, a cache that rolls can still go on.
             while len(messages) > 1:
-                write(writer.cache, [draft], session.span, halts)
-                if draft.finish != "context":
+                writer.write([pending], session.span, halts)
+                if pending.finish != "context":
                     break
-                messages = self._shortened(messages, len(draft.tokens))
-                draft.prompt, draft.finish = writer.codec.encode(messages, self._system), None
-            write(writer.cache, [draft], session.capacity, halts)
-        answer = draft.close(session.span)
+                messages = self._shortened(messages, len(pending.tokens))
+                pending.prompt, pending.finish = writer.codec.encode(messages, self._system), None
+            writer.write([pending], session.capacity, halts)
+        answer = pending.close(session.span)
         self.dropped_turns = turn - len(messages) // 2
         self.messages = [*messages, {"role": "assistant", "content": answer.text}]
         return answer
@@ -71,6 +83,79 @@ class Chat:
         while not codec.fits(messages, self._system, room):
             messages = messages[2:]
         return messages
+
+
+class Model:
+    """One thread at a time may use it."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    def generate(
+        self,
+        prompt: Prompt,
+        options: Options = _GREEDY,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        on_text: OnText | None = None,
+    ) -> Answer:
+        pending = self._writer.ask(prompt, _checked(options), system, raw, on_text=on_text)
+        return self._writer.answer([pending])[0]
+
+    def generate_many(
+        self,
+        prompts: Sequence[Prompt],
+        options: Options = _GREEDY,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        batch: int = 8,
+    ) -> Iterator[Answer]:
+        """In the prompts' order, `batch` at a time. Every prompt is checked before the first."""
+        if isinstance(prompts, str):
+            raise AssayError("prompts is one text. Pass a list, or call generate.")
+        _checked(options)
+        _check_count("batch", batch)
+        asked = []
+        for number, prompt in enumerate(prompts):
+            try:
+                asked.append(self._writer.ask(prompt, options, system, raw, number))
+            except AssayError as error:
+                raise PromptError(number, str(error)) from None
+        batches = (asked[start : start + batch] for start in range(0, len(asked), batch))
+        return (answer for some in batches for answer in self._writer.answer(some))
+
+    def chat(self, options: Options = _GREEDY, *, system: str | None = None) -> Chat:
+        return Chat(self._writer, system, _checked(options))
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    context: int | None = None,
+    device: str = "cpu",
+    threads: int | None = None,
+    trust_remote_code: bool = False,
+) -> Model:
+    """`context` is the most tokens in a row, with its prompt."""
+    path = user_path(os.fspath(folder))
+    manifest = variant_manifest(path)
+    if manifest.runs_own_code and not trust_remote_code:
+        raise AssayError(
+            f"{path} runs Python files of its own. If you trust them, pass --trust-remote-code, "
+            "or in Python trust_remote_code=True."
+        )
+    if threads is not None:
+        _check_count("threads", threads)
+    try:
+        device = checked(device.lower())
+    except ValueError as error:
+        raise AssayError(f"device: {error}") from None
+    artifact.verify(path)
+    capacity = _capacity(path, manifest, context)
+    session = open_session(path, SessionSettings(device, threads or usable_cores(), capacity))
+    return Model(Writer(session, Codec(path)))
 
 
 @contextmanager
@@ -93,94 +178,6 @@ def _noting_ctrl_c() -> Iterator[Callable[[], bool]]:
         signal.signal(signal.SIGINT, usual)
 
 
-_USUAL_CONTEXT = 4096  # the cache grows up to it
-_GREEDY = Options()
-
-
-class PromptError(AssayError):
-    """About the one at `index` of several prompts."""
-
-    def __init__(self, index: int, why: str) -> None:
-        super().__init__(index, why)
-        self.index, self.why = index, why
-
-    def __str__(self) -> str:
-        return f"prompt {self.index + 1}: {self.why}"
-
-
-class Model:
-    """One thread at a time may use it."""
-
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
-
-    def generate(
-        self,
-        prompt: Prompt,
-        options: Options = _GREEDY,
-        *,
-        system: str | None = None,
-        raw: bool = False,
-        on_text: OnText | None = None,
-    ) -> Answer:
-        draft = self._writer.draft(prompt, _checked(options), system, raw, on_text=on_text)
-        return self._writer.answer([draft])[0]
-
-    def generate_many(
-        self,
-        prompts: Sequence[Prompt],
-        options: Options = _GREEDY,
-        *,
-        system: str | None = None,
-        raw: bool = False,
-        batch: int = 8,
-    ) -> Iterator[Answer]:
-        """In the prompts' order, `batch` at a time. Every prompt is checked before the first."""
-        if isinstance(prompts, str):
-            raise AssayError("prompts is one text. Pass a list, or call generate.")
-        _checked(options)
-        _check_count("batch", batch)
-        drafts = []
-        for number, prompt in enumerate(prompts):
-            try:
-                drafts.append(self._writer.draft(prompt, options, system, raw, number))
-            except AssayError as error:
-                raise PromptError(number, str(error)) from None
-        batches = (drafts[start : start + batch] for start in range(0, len(drafts), batch))
-        return (answer for some in batches for answer in self._writer.answer(some))
-
-    def chat(self, options: Options = _GREEDY, *, system: str | None = None) -> Chat:
-        return Chat(self._writer, system, _checked(options))
-
-
-def load(
-    folder: str | os.PathLike[str],
-    *,
-    context: int | None = None,
-    device: str = "cpu",
-    threads: int | None = None,
-    trust_remote_code: bool = False,
-) -> Model:
-    """`context` is the most tokens in a row, with its prompt."""
-    path = user_path(os.fspath(folder))
-    manifest = variant_manifest(path)
-    if manifest.get(OWN_CODE) and not trust_remote_code:
-        raise AssayError(
-            f"{path} runs Python files of its own. If you trust them, pass --trust-remote-code, "
-            "or in Python trust_remote_code=True."
-        )
-    if threads is not None:
-        _check_count("threads", threads)
-    try:
-        device = checked(device.lower())
-    except ValueError as error:
-        raise AssayError(f"device: {error}") from None
-    artifact.verify(path)
-    capacity = _capacity(path, manifest, context)
-    session = open_session(path, SessionSettings(device, threads or usable_cores(), capacity))
-    return Model(Writer(session, Codec(path)))
-
-
 def _checked(options: object) -> Options:
     if not isinstance(options, Options):
         raise AssayError(
@@ -194,10 +191,10 @@ def _check_count(name: str, value: object) -> None:
         raise AssayError(f"{name} is {value!r}. Use 1 or more.")
 
 
-def _capacity(folder: Path, manifest: artifact.Record, context: int | None) -> int:
+def _capacity(folder: Path, manifest: VariantManifest, context: int | None) -> int:
     most = read_outline(folder).context
     if context is None:
-        static = manifest["settings"].get("static", {}).get("context", 0)
+        static = (manifest.settings.static or {}).get("context", 0)
         return min(most, max(_USUAL_CONTEXT, static))
     if not (isinstance(context, Integral) and 1 <= context <= most):
         raise AssayError(f"context is {context!r}. Use 1 to {most}, which is the model's own.")

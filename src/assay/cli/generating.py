@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 from assay.api import spare_torch, variant_manifest
 from assay.config.text import LONGEST_ROW, TOO_LONG, user_path
 from assay.errors import AssayError
-from assay.generate import Options
-from assay.generate.answering import Answer
+from assay.generate import Answer, Options
 from assay.sources.documents import PromptRow, read_prompts
 
 if TYPE_CHECKING:

@@ -1,11 +1,14 @@
-"""Producing tokens, written once against `Session`. Here are the options that users set."""
+"""Producing tokens, against `Session`. Here is what users set, and what they get."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Literal
 
 from assay.errors import AssayError
+
+Finish = Literal["end", "stop", "length", "context", "interrupted"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,18 @@ class Options:
         if self.temperature is None:
             return self.top_k is None and self.top_p is None
         return self.temperature == 0
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: list[int]  # with the end token, or those of the stop word
+    finish: Finish
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, which did not have to be fed
+    first_token_ms: float
+    decode_tokens_per_s: float | None  # None for an answer of one token
+    rolled: bool  # a static cache was full, so the model lost sight of some of the text
 
 
 def _several(given: object) -> tuple[object, ...]:

@@ -1,20 +1,24 @@
-"""The token loop."""
+"""The one token loop. Timing, the built-in texts and users' answers all go through it."""
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
 
-from assay.session import Logits, Rows, Session
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-Chooser = Callable[[Logits], list[int]]  # [batch, vocabulary] → one token per row
+if TYPE_CHECKING:  # a benchmark's job imports this module, and no numpy
+    from assay.session import Logits, Rows, Session
 
 
 def greedy(logits: Logits) -> list[int]:
     return logits.argmax(axis=1).tolist()
 
 
-def generate(session: Session, prompts: Rows, choose: Chooser = greedy) -> Iterator[list[int]]:
+def generate(
+    session: Session, prompts: Rows, choose: Callable[[Logits], list[int]] = greedy
+) -> Iterator[list[int]]:
     """Append `prompts` to the cache, then yield one token per row for as long as asked.
 
-    A token is fed only when the next one is asked for.
+    `choose` is given `[batch, vocabulary]`. A token is fed only when the next one is asked for.
     """
     tokens = choose(session.feed(prompts))
     while True:
@@ -22,33 +26,17 @@ def generate(session: Session, prompts: Rows, choose: Chooser = greedy) -> Itera
         tokens = choose(session.feed([[token] for token in tokens]))
 
 
-class PrefixCache:
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self._rows: list[list[int]] = []
+def keep_prefix(session: Session, cached: Sequence[int], rows: Rows) -> int:
+    """Cut a cache that holds the one row `cached` to what `rows` start with, and return its length.
 
-    def clear(self) -> None:
-        self._rows = []
-
-    def start(self, rows: Rows) -> tuple[Logits, int]:
-        """Each row's last logits, and how many tokens were cached already. A batch has none."""
-        kept = 0
-        if len(rows) == len(self._rows) == 1:
-            row, held = rows[0][:-1], self._rows[0]  # the last token is fed for its logits
-            differences = (n for n, (a, b) in enumerate(zip(row, held, strict=False)) if a != b)
-            kept = next(differences, min(len(row), len(held)))
-            if kept < len(held) and not self.session.can_truncate:
-                kept = 0
-        self._rows = []
-        self.session.truncate(kept)
-        self._rows = [list(row[:kept]) for row in rows]
-        return self.extend([row[kept:] for row in rows]), kept
-
-    def extend(self, rows: Rows) -> Logits:
-        # If the call is cut short, nobody knows what the cache holds.
-        held, self._rows = self._rows, []
-        logits = self.session.feed(rows)
-        for own, row in zip(held, rows, strict=True):
-            own += row
-        self._rows = held
-        return logits
+    A batch keeps nothing.
+    """
+    kept = 0
+    if len(rows) == 1:
+        row = rows[0][:-1]  # the last token is fed for its logits
+        differences = (n for n, (a, b) in enumerate(zip(row, cached, strict=False)) if a != b)
+        kept = next(differences, min(len(row), len(cached)))
+        if kept < len(cached) and not session.can_truncate:
+            kept = 0
+    session.truncate(kept)
+    return kept

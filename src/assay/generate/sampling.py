@@ -1,7 +1,7 @@
 """Drawing tokens from logits, by transformers' rules and in its order."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -62,19 +62,19 @@ def write_samples(
 
     A row that reaches an end token goes on with another prompt, as documents do in training.
     """
-    writers = [_Writer(prompts, ends, number) for number in numbers]
+    rows = [_SampleRow(prompts, ends, number) for number in numbers]
 
-    def choose(logits: Logits) -> list[int]:
-        return [writer.next(row) for writer, row in zip(writers, logits, strict=True)]
+    def take(logits: Logits) -> list[int]:
+        return [row.next(own) for row, own in zip(rows, logits, strict=True)]
 
     session.reset()
-    first = [writer.given.popleft() for writer in writers]
-    steps: Iterator[list[int]] = generate(session, [[token] for token in first], choose)
+    first = [row.given.popleft() for row in rows]
+    steps = generate(session, [[token] for token in first], take)
     columns = [first, *(next(steps) for _ in track(range(length - 1), "tokens per row"))]
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-class _Writer:
+class _SampleRow:
     def __init__(self, prompts: Rows, ends: Collection[int], number: int) -> None:
         self._prompts = prompts
         self._ends = ends

@@ -6,7 +6,7 @@ from pathlib import Path
 from assay import artifact
 from assay.config import Settings
 from assay.generate import Options
-from assay.generate.writer import Codec, Writer
+from assay.generate.answering import Codec, Writer
 from assay.model import read_outline
 from assay.progress import track
 from assay.runtimes import open_session
@@ -41,7 +41,7 @@ def write_answers(
         if isinstance(length, str):
             answers.append({"prompt": prompt, "skipped": length})
             continue
-        (answer,) = writer.answer([writer.draft(prompt, options)])
+        (answer,) = writer.answer([writer.ask(prompt, options)])
         kept = {name: getattr(answer, name) for name in ("text", "finish", "rolled")}
         answers.append({"prompt": prompt, **kept})
     record = {"kind": "answers", **artifact.origin(variant), "new_tokens": new_tokens}

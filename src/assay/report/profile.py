@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from assay.report.csv_file import write_csv
+from assay.artifact import write_csv
 
 Steps = list[dict[str, Any]]
 

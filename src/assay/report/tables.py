@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from assay.artifact import write_csv
 from assay.config import Config
-from assay.report.csv_file import write_csv
 from assay.report.rows import Failures, report_rows, summary_rows
 
 _SUBJECT = (

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from assay import artifact
-from assay.artifact import Record
+from assay.artifact import Record, write_csv
 from assay.checkpoint import Checkpoint, CheckpointWriter, Stored
 from assay.config import BITS, Recipe
 from assay.model.outline import Linear
@@ -18,7 +18,6 @@ from assay.progress import note
 from assay.quantize.grid import Scheme
 from assay.quantize.precisions import Precisions
 from assay.quantize.rtn import import_weights, quantize_rtn
-from assay.report.csv_file import write_csv
 from assay.sources.samples import read_tokens
 
 _CHOICE = "precisions.csv"

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from assay.generate.streaming import Characters, StopWords
+from assay.generate.answering import Characters, StopWords
 
 TEXTS = st.text("ab 水é🦆👨\u200d\n", max_size=30)
 
@@ -47,6 +47,20 @@ def test_each_character_comes_as_soon_as_it_is_whole():
 def test_a_continuation_keeps_its_first_space():
     core = llama_like()
     prompt, more = core.encode("b").ids, core.encode("a").ids
+    assert streamed(Characters(core.decode, prompt), more) == [" a", ""]
+
+
+def test_a_stray_byte_after_a_whole_character_does_not_end_the_stream():
+    core = llama_like()
+    pieces = streamed(
+        Characters(core.decode), [*core.encode("水").ids, 0xFA, *core.encode("a").ids]
+    )
+    assert "".join(pieces).replace("\ufffd", "") == "水 a"
+
+
+def test_a_prompt_that_ends_in_a_replacement_character_is_not_repeated():
+    core = llama_like()
+    prompt, more = core.encode("b\ufffd").ids, core.encode("a").ids
     assert streamed(Characters(core.decode, prompt), more) == [" a", ""]
 
 
