@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,19 +17,16 @@ from assay.config.variant import DEFAULT_LIMITS
 from assay.measure.parity import check_parity, measure_parity
 from assay.reference import write_reference
 from assay.report.rows import breaches
-from assay.runtimes import open_session
-from assay.runtimes.onnx.build import export_graph, optimize_graph, write_onnx_variant
-from assay.runtimes.openvino.build import write_openvino_variant
-from assay.runtimes.pytorch.build import write_pytorch_variant
+from assay.runtimes import BuildInputs, open_session, runtime_named
+from assay.runtimes.onnx.build import export_graph, optimize_graph
+from assay.runtimes.onnx.tokenizer import prepare_tokenizer
+from assay.runtimes.openvino.tokenizer import convert_tokenizer
 from assay.session import SessionSettings
 from assay.sources.samples import LOGITS, read_tokens
-from assay.stages.openvino_tokenizer import convert_tokenizer
 from assay.stages.quantize import distill_weights, quantize
 from assay.stages.texts import sample_texts
-from assay.stages.tokenizer import prepare_tokenizer
-from assay.stages.transformed_variant import write_transformed_variant
 from assay.stages.user_texts import read_texts
-from assay.workflow.specs import SAMPLER, is_openvino_ir
+from assay.workflow.specs import SAMPLER
 
 BUILT = ["onnxruntime", "openvino"]
 
@@ -133,22 +129,22 @@ class Builds:
         name += f"-{variant.ranks}ranks" * (variant.ranks > 1)
         name += "-portable" * bool(variant.portable)
         name += "".join(f"-{size}" for _, size in variant.static or ())
-        tokenizer = self.tokenizer("openvino" if is_openvino_ir(variant) else "onnxruntime")
-        if runtime == "pytorch":
-            return self._once(name, write_pytorch_variant, variant, self.source, tokenizer)
-        graph = None
-        if variant.writes_onnx:
-            graph = self.exported() if variant.is_standard else self.optimized()
         if variant.transform:
             name += "".join(f"-{value}" for value in variant.transform.settings.values())
-            calibration = self.texts("calibration") if variant.is_calibrated else None
-            arguments = variant, self.source, tokenizer, graph, calibration
-            return self._once(name, write_transformed_variant, *arguments)
-        if graph:
-            stage = partial(write_onnx_variant, tokenizer=tokenizer)
-            return self._once(name, stage, variant, self.source, weights, graph)
-        parts = tokenizer, self.exported()
-        return self._once(name, write_openvino_variant, variant, self.source, weights, *parts)
+        inputs = self.inputs(variant, weights if variant.recipe else None)
+        return self._once(name, runtime_named(runtime).build, variant, inputs)
+
+    def inputs(self, variant, weights=None):
+        """What its runtime builds it from."""
+        paths = {"weights": weights or (variant.recipe and self.weights(variant.recipe))}
+        if variant.transform and variant.is_calibrated:
+            paths["calibration"] = self.texts("calibration")
+        for name in runtime_named(variant.runtime).inputs(variant):
+            if name.endswith("tokenizer"):
+                paths["tokenizer"] = self.tokenizer(name.removesuffix("_tokenizer"))
+            else:
+                paths[name] = getattr(self, name)()
+        return BuildInputs(self.source, **paths)
 
     def parity(self, folder, samples=4):
         arguments = folder, self.reference(samples), "cpu", 1, Settings()

@@ -88,4 +88,4 @@ def real(tmp_path_factory):
 @pytest.fixture
 def as_if_vnni(monkeypatch):
     """For tests of which group size OpenVINO is asked for, on any processor."""
-    monkeypatch.setattr("assay.runtimes.openvino.properties.rounds_activations", lambda: True)
+    monkeypatch.setattr("assay.runtimes.openvino.run.compiler.rounds_activations", lambda: True)

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from assay.checkpoint import Checkpoint
 from assay.config import Variant
+from assay.runtimes import runtime_named
 from assay.runtimes.onnx.build.bind import bind_weights
 from assay.runtimes.onnx.build.graph import Builder, replace, save
-from assay.stages.foreign_variant import write_foreign_variant
 
 
 def growing(builds, folder):
@@ -63,7 +63,7 @@ def genai_builder(builds, folder, precision, *options):
 
 def adopt(builds, path, output, runtime="onnxruntime", precision="fp32"):
     variant = Variant(runtime=runtime, precision=precision, path=str(path))
-    write_foreign_variant(variant, builds.source, path, builds.tokenizer(runtime), output)
+    runtime_named(runtime).build(variant, builds.inputs(variant), output)
     return output
 
 

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -117,3 +117,38 @@ class Session(ABC):
         logits = self._run(rows, past, all_positions)
         self.lengths = lengths
         return logits
+
+
+@dataclass(frozen=True)
+class Span:
+    """An operator within a profiled step."""
+
+    name: str
+    operator: str
+    start_us: float  # after its step's start
+    duration_us: float
+    own_us: float  # without the spans within it
+
+
+@dataclass
+class Step:
+    start_us: float
+    duration_us: float
+    spans: list[Span] = field(default_factory=list)
+
+
+class BaseProfiler(ABC):
+    """It must see every step of its session, which was opened with `profile`."""
+
+    @abstractmethod
+    def record(self, step: Callable[[], object], times: int) -> list[Step]:
+        """Run one phase. The steps have their spans after `finish`."""
+
+    def finish(self) -> None:  # noqa: B027  (most profilers have their spans at once)
+        pass
+
+
+def timed(step: Callable[[], object]) -> Step:
+    start = time.perf_counter()
+    step()
+    return Step(start * 1e6, (time.perf_counter() - start) * 1e6)

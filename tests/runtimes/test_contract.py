@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from assay.config import Variant
 from assay.errors import AssayError
 from assay.runtimes.onnx.build.graph import nodes, save
-from assay.runtimes.onnx.run.on_device import DeviceSession
+from assay.runtimes.onnx.run.shared import DeviceSession
 
 import foreign
 from builds import BUILT, Builds, dequantized, load

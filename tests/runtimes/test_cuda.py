@@ -14,7 +14,7 @@ from assay.measure import timing
 from assay.measure.trial import Trial, conditions
 from assay.model.torch_device import torch_device
 from assay.pipeline.preflight import check_devices
-from assay.runtimes.onnx.run import loading, on_device
+from assay.runtimes.onnx.run import loading, shared
 from assay.runtimes.onnx.run import loading as providers
 from assay.runtimes.onnx.run.shared import OnnxSession
 
@@ -66,7 +66,7 @@ def test_an_operator_that_cuda_lacks_is_named_before_the_capture(fp16, cuda_buil
     def lacking(graph, settings, captures=False):
         raise loading.native.Fail("graph capture") if captures else AssayError("cannot run MatMul")
 
-    monkeypatch.setattr(on_device, "load", lacking)
+    monkeypatch.setattr(shared, "load", lacking)
     with pytest.raises(AssayError, match="cannot run MatMul"):
         load(fp16, device="cuda")
 

@@ -13,7 +13,7 @@ import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper
 
-from assay.runtimes.onnx import interface
+from assay.runtimes import interface
 
 from cuda_kernels import KERNELS, OPSET, RELEASE, TYPES, VENDOR_SIGNATURES
 from tiny import ROOT

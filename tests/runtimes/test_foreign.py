@@ -8,7 +8,7 @@ import pytest
 
 from assay.artifact import read_manifest
 from assay.errors import AssayError
-from assay.runtimes.foreign import find_graph
+from assay.runtimes import find_graph
 from assay.runtimes.onnx.build.graph import Builder, save
 
 import damage

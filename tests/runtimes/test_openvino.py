@@ -6,12 +6,10 @@ import openvino as ov
 import pytest
 from openvino import opset13 as ops
 
-from assay.checkpoint import Checkpoint
 from assay.config import Variant
-from assay.runtimes.openvino.build import constants
-from assay.runtimes.openvino.build.decoder import write_openvino
-from assay.runtimes.openvino.interface import DATA
-from assay.runtimes.openvino.properties import rounds_activations
+from assay.runtimes.openvino.build import constants, write_variant
+from assay.runtimes.openvino.graph import DATA
+from assay.runtimes.openvino.run.compiler import rounds_activations
 
 from builds import load
 from tiny import MODELS
@@ -77,7 +75,6 @@ def test_constants_that_wait_on_disk_give_the_same_files(builds, tmp_path, monke
     in_memory = builds.variant("openvino", precision)
     monkeypatch.setattr(constants, "IN_MEMORY_BYTES", 1000)
     monkeypatch.setattr(constants, "_SEGMENT_BYTES", mmap.ALLOCATIONGRANULARITY * 8)
-    checkpoint = Checkpoint(builds.weights(variant.recipe))
-    names = write_openvino(checkpoint, tmp_path, precision=precision)
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(names)
-    assert (tmp_path / DATA).read_bytes() == (in_memory / DATA).read_bytes()
+    write_variant(variant, builds.inputs(variant), folder := tmp_path / "variant")
+    assert {path.name for path in folder.iterdir()} == {path.name for path in in_memory.iterdir()}
+    assert (folder / DATA).read_bytes() == (in_memory / DATA).read_bytes()

@@ -8,7 +8,7 @@ import pytest
 from assay.config import Settings
 from assay.errors import AssayError
 from assay.runtimes.onnx.run import loading
-from assay.runtimes.openvino import properties
+from assay.runtimes.openvino.run import compiler
 
 import foreign
 from builds import Builds, load
@@ -41,7 +41,7 @@ def test_an_openvino_precision_changes_the_logits(builds, paged, precision, key,
         "CPU", "OPTIMIZATION_CAPABILITIES"
     ):
         pytest.skip("this processor has no bf16")
-    if key == "activation_group_size" and not properties.rounds_activations():
+    if key == "activation_group_size" and not compiler.rounds_activations():
         pytest.skip("this processor has no VNNI")
     session = load(folder, paged_attention=paged, **{key: value})
     plain = last_logits(load(folder, paged_attention=paged))
@@ -64,7 +64,7 @@ def test_what_openvino_would_ignore_is_refused(builds, chosen, message):
 
 
 def test_without_vnni_no_rounding_is_claimed(builds, monkeypatch):
-    monkeypatch.setattr(properties, "rounds_activations", lambda: False)
+    monkeypatch.setattr(compiler, "rounds_activations", lambda: False)
     folder = builds.variant("openvino", "int4")
     assert load(folder).describe()["compute"] == "fp32"
     with pytest.raises(AssayError, match="has no VNNI"):
@@ -135,8 +135,8 @@ def test_chunks_are_refused_for_a_graph_that_copies_its_cache(builds):
         (loading, "inter_op_num_threads", "two", "Write a whole number"),
         (loading, "session.intra_op.allow_spining", "1", "no such key"),
         (loading, "com.microsoft", "1", "no such key"),
-        (properties, "num_stream", "1", "Did you mean num_streams"),
-        (properties, "PERFORMANCE_HINT", "quick", "refuses the value 'quick'"),
+        (compiler, "num_stream", "1", "Did you mean num_streams"),
+        (compiler, "PERFORMANCE_HINT", "quick", "refuses the value 'quick'"),
     ],
 )
 def test_a_wrong_option_is_refused(runtime, name, value, message):

@@ -219,7 +219,7 @@ def test_a_loader_that_breaks_stops_no_build(
 
 @pytest.mark.parametrize("is_installed", [True, False])
 def test_a_wrong_conversion_is_withheld(model_with, tmp_path, monkeypatch, is_installed):
-    monkeypatch.setattr("assay.runtimes.openvino.build.tokenizer._joining", lambda step: [])
+    monkeypatch.setattr("assay.runtimes.openvino.tokenizer._joining", lambda step: [])
     if not is_installed:
         pretend(monkeypatch, tmp_path / "site", "openvino", "raise ImportError")
     folder = Builds(model_with("metaspace"), tmp_path).tokenizer("openvino")
@@ -258,7 +258,7 @@ def test_each_probe_finds_its_damage(model_with, tmp_path, method, file, keys, f
     sizes = {"type": "llama", "vocab_size": 512, "context_length": 1, "eos_token_id": [2]}
     (folder / "genai_config.json").write_text(json.dumps({"model": sizes}))
     vocabularies.edit(folder / file, **keys)
-    check = check_tokenizer("GenAI", "assay.runtimes.onnx.build.genai", folder, probes)
+    check = check_tokenizer("GenAI", "assay.runtimes.onnx.tokenizer", folder, probes)
     assert check.status == "withheld"
     assert fault in check.fault
 

@@ -19,7 +19,7 @@ from assay.model import read_outline
 from assay.model.traced import TracedTensors
 from assay.model.traced.lazy_model import Streaming, lazy_model
 from assay.runtimes.onnx.build.graph import Builder, nodes
-from assay.runtimes.onnx.build.traced_rewrites import with_fused_attention
+from assay.runtimes.onnx.build.rewrites import with_fused_attention
 from assay.sources.samples import LOGITS, read_tokens
 
 from builds import BUILT, Builds, exact_logits, load

@@ -7,7 +7,7 @@ import onnxruntime as ort
 import pytest
 
 from assay.artifact import read_manifest
-from assay.runtimes.openvino.properties import rounds_activations
+from assay.runtimes.openvino.run.compiler import rounds_activations
 
 from builds import BUILT
 

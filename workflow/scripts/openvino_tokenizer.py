@@ -3,6 +3,6 @@ from entry import running
 with running(snakemake) as job:
     job.spare_torch()
 
-    from assay.stages.openvino_tokenizer import convert_tokenizer
+    from assay.runtimes.openvino.tokenizer import convert_tokenizer
 
     convert_tokenizer(job.folder("source"), job.output)

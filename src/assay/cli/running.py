@@ -18,7 +18,7 @@ from assay.errors import AssayError, DownloadError
 from assay.model import check_config, foreseen, guessed_context, guessed_widths
 from assay.model.configuration import text_config
 from assay.model.outline import is_odd
-from assay.runtimes.onnx.interface import obstacle
+from assay.runtimes.onnx.constraints import obstacle
 from assay.sources.lineage import local_base
 from assay.sources.quantization_config import read_packing
 

@@ -21,11 +21,9 @@ from assay.model import check_config, foreseen, guessed_widths, read_outline
 from assay.model.architecture import Architecture
 from assay.model.configuration import read_architecture
 from assay.model.outline import check_widths, dividing_group_size, is_odd, odd_width
-from assay.model.shares import share_of
 from assay.quantize.precisions import Precisions, choose_group_size, takes_any_width
-from assay.runtimes import runtime_named
-from assay.runtimes.foreign import find_graph
-from assay.runtimes.onnx.interface import obstacle
+from assay.runtimes import find_graph, runtime_named
+from assay.runtimes.onnx.constraints import obstacle, share_of
 from assay.sources.documents import parse_address, read_documents, report_prompts
 from assay.sources.files import local_files, require_tokenizer, weight_files
 from assay.sources.lineage import lineage, local_base

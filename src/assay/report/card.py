@@ -7,7 +7,7 @@ from typing import Any
 
 from assay.artifact import CARD, origin, read_manifest, read_record
 from assay.config import Limits
-from assay.records import write_text
+from assay.records import VariantManifest, write_text
 from assay.report.rows import breaches
 from assay.runtimes.card import QUALITY, code_span, title
 
@@ -46,7 +46,8 @@ def write_card(
     )
     card = variant / CARD
     if not card.is_file():  # whoever deleted it wants none there
-        write_text(output, f"{title(read_manifest(variant) | origin(variant))}\n\n{section}")
+        manifest = VariantManifest.read(variant).model_copy(update=origin(variant))
+        write_text(output, f"{title(manifest)}\n\n{section}")
         return
     before, _, rest = card.read_text("utf-8", "replace").partition(f"\n{QUALITY}\n")
     later = re.search(r"\n#{1,2} .*", rest, re.DOTALL)  # sections that the user has added

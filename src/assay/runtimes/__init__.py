@@ -50,6 +50,7 @@ class Runtime:
     libraries: tuple[str, ...] = ()  # the distributions whose versions decide its figures
     session_imports: Imports = "arrays"
     exporter_environment: str | None = None  # the file in envs/ for `exporter: optimum`
+    graph_file = ""  # the usual name of a ready-made graph
     is_baseline = False  # whether the report compares the others with it
     options: str | None = None  # the module with `check_option(name, value)`
 
@@ -70,8 +71,6 @@ class Runtime:
 
     def ready_made_files(self, variant: Variant) -> list[Path]:
         """The user's files that decide a variant with a `path`."""
-        from assay.runtimes.foreign import find_graph
-
         assert variant.path is not None
         files = sorted(find_graph(user_path(variant.path), variant.runtime).parent.iterdir())
         return [file for file in files if file.is_file() and file.suffix.lower() not in _NOTES]
@@ -115,6 +114,32 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
                 "Copy the folder with cp -RL, and use the copy."
             ) from None
         raise
+
+
+def find_graph(path: Path, runtime: str) -> Path:
+    """`path` is the graph file, or a folder with the usual one or with only one."""
+    usual_file = path / runtime_named(runtime).graph_file
+    suffix = usual_file.suffix
+    if gone := next((p for p in (path, usual_file) if p.is_symlink() and not p.exists()), None):
+        raise AssayError(f"{gone} is a link to a file that is gone. Put the file itself there.")
+    if not path.exists():
+        raise AssayError(f"{path} does not exist. Check the path, which starts from {Path.cwd()}.")
+    if not path.is_dir():
+        if path.suffix.lower() != suffix:
+            raise AssayError(f"{runtime} needs a {suffix} file, not {path.name}. Name one.")
+        return path
+    if usual_file.is_file():
+        return usual_file
+    files = sorted(file for file in path.iterdir() if file.suffix.lower() == suffix)
+    graphs = [file for file in files if file.is_file() and "tokenizer" not in file.name.lower()]
+    if not graphs:
+        raise AssayError(
+            f"{path} holds no {suffix} model. Name the folder that does, or change runtime."
+        )
+    if len(graphs) > 1:
+        names = ", ".join(graph.name for graph in graphs)
+        raise AssayError(f"{path} holds several models: {names}. Name one of these files.")
+    return graphs[0]
 
 
 def _links_in(folder: Path) -> list[Path]:

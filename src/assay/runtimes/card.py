@@ -8,123 +8,11 @@ from typing import Any
 
 import yaml
 
-from assay.artifact import TOKENIZER_MODULE
 from assay.progress import warn
-from assay.runtimes.tokenizer_check import Check
+from assay.records import TokenizerCheck, VariantManifest
 from assay.sources.files import BASE_CARDS, FRONT_MATTER, LICENCES, SOURCE_CARD
 
-_GREEDY = "greedy = dict(do_sample=False, repetition_penalty=1.0)  # whatever the model asks for"
-_PIPELINE = 'pipeline = openvino_genai.LLMPipeline(".", "CPU", INFERENCE_PRECISION_HINT="f32")'
-_ENDING = "greedy |= dict(eos_token_id={0}, stop_token_ids={{{0}}})"
-_OWN_TOKENIZER = 'tokenizer = AutoTokenizer.from_pretrained(".")'
-
-
-@dataclass(frozen=True)
-class Snippets:
-    is_chat: bool  # then the prompt goes through the chat template
-    has_tokenizer: bool  # whether the GenAI library's own tokenizer passed its check
-    stand_in: int | None  # for the end token of a model that has none
-
-    @property
-    def prompt(self) -> str:
-        """Quoted, for Python and for a shell."""
-        return '"What is the capital of France?"' if self.is_chat else '"The capital of France is"'
-
-    def command(self, flags: str) -> str:
-        raw = "" if self.is_chat else "--raw"
-        return " ".join(filter(None, ("assay generate .", self.prompt, raw, flags)))
-
-    def assay(self, arguments: str = "") -> str:
-        raw = "" if self.is_chat else ", raw=True"
-        return _lines(
-            "import assay\n",
-            f'model = assay.load("."{arguments and ", "}{arguments})',
-            f"answer = model.generate({self.prompt}, assay.Options(max_new_tokens=16){raw})",
-            "print(answer.text)",
-        )
-
-    def transformers(self, dtype: str) -> str:
-        return _lines(
-            "from transformers import AutoModelForCausalLM, AutoTokenizer\n",
-            f'model = AutoModelForCausalLM.from_pretrained(".", dtype="{dtype}")',
-            self._encoding(', return_tensors="pt"'),
-            _GREEDY,
-            "mask = prompt.new_ones(prompt.shape)",
-            "tokens = model.generate(prompt, attention_mask=mask, max_new_tokens=16, **greedy)",
-            "print(tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True))",
-        )
-
-    def onnx_genai(self) -> str:
-        imports, skip = ["import onnxruntime_genai as og"], ""
-        if not self.has_tokenizer:
-            imports.append("from transformers import AutoTokenizer")
-            encoding, skip = [self._encoding()], ", skip_special_tokens=True"
-        elif self.is_chat:
-            imports.insert(0, "import json\n")
-            encoding = [
-                "tokenizer = og.Tokenizer(model)",
-                self._messages,
-                "prompt = tokenizer.encode(tokenizer.apply_chat_template(json.dumps(messages)))",
-            ]
-        else:
-            encoding = [
-                "tokenizer = og.Tokenizer(model)",
-                'tokenizer.update_options(add_special_tokens="true")  # for any start token',
-                f"prompt = tokenizer.encode({self.prompt})",
-            ]
-        return _lines(
-            *imports,
-            '\nmodel = og.Model(".")',
-            *encoding,
-            "settings = og.GeneratorParams(model)",
-            "settings.set_search_options(max_length=len(prompt) + 16)",
-            "generator = og.Generator(model, settings)",
-            "generator.append_tokens(prompt)",
-            "while not generator.is_done():",
-            "    generator.generate_next_token()",
-            f"print(tokenizer.decode(generator.get_sequence(0)[len(prompt) :]{skip}))",
-        )
-
-    def openvino_genai(self) -> str:
-        if self.has_tokenizer:
-            return _lines(
-                "import openvino_genai\n",
-                _PIPELINE,
-                _GREEDY,
-                f"settings = dict(max_new_tokens=16, apply_chat_template={self.is_chat}, **greedy)",
-                f"print(pipeline.generate({self.prompt}, **settings))",
-            )
-        return _lines(
-            "import openvino\nimport openvino_genai\nfrom transformers import AutoTokenizer\n",
-            _PIPELINE,
-            self._encoding(', return_tensors="np"'),
-            _GREEDY,
-            *([] if self.stand_in is None else [_ENDING.format(self.stand_in)]),
-            "result = pipeline.generate(openvino.Tensor(prompt), max_new_tokens=16, **greedy)",
-            "print(tokenizer.decode(result.tokens[0], skip_special_tokens=True))",
-        )
-
-    @property
-    def _messages(self) -> str:
-        return f'messages = [{{"role": "user", "content": {self.prompt}}}]'
-
-    def _encoding(self, tensors: str = "") -> str:
-        """With transformers' tokenizer."""
-        if not self.is_chat:
-            return _lines(_OWN_TOKENIZER, f"prompt = tokenizer({self.prompt}{tensors}).input_ids")
-        return _lines(
-            _OWN_TOKENIZER,
-            self._messages,
-            "text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, "
-            "tokenize=False)",
-            f"prompt = tokenizer(text, add_special_tokens=False{tensors}).input_ids",
-        )
-
-
-def _lines(*lines: str) -> str:
-    return "\n".join(lines)
-
-
+GREEDY = "greedy = dict(do_sample=False, repetition_penalty=1.0)  # whatever the model asks for"
 QUALITY = "## Quality"  # the section that the card rule writes again
 
 _CARD = """\
@@ -152,19 +40,65 @@ Not measured yet. The workflow's `card` rule fills this in.
 """
 _BOTH_APPLY = "The licences of the adapter and of its base apply"
 _TERMS = (*LICENCES, SOURCE_CARD)
+_OWN_TOKENIZER = 'tokenizer = AutoTokenizer.from_pretrained(".")'
+
+
+@dataclass(frozen=True)
+class Example:
+    """The prompt that a card shows, and the pieces of code that run it."""
+
+    is_chat: bool  # then the prompt goes through the chat template
+
+    @property
+    def prompt(self) -> str:
+        """Quoted, for Python and for a shell."""
+        return '"What is the capital of France?"' if self.is_chat else '"The capital of France is"'
+
+    def command(self, flags: str) -> str:
+        raw = "" if self.is_chat else "--raw"
+        return " ".join(filter(None, ("assay generate .", self.prompt, raw, flags)))
+
+    def assay(self, arguments: str = "") -> str:
+        raw = "" if self.is_chat else ", raw=True"
+        return lines(
+            "import assay\n",
+            f'model = assay.load("."{arguments and ", "}{arguments})',
+            f"answer = model.generate({self.prompt}, assay.Options(max_new_tokens=16){raw})",
+            "print(answer.text)",
+        )
+
+    @property
+    def messages(self) -> str:
+        return f'messages = [{{"role": "user", "content": {self.prompt}}}]'
+
+    def encoding(self, tensors: str = "") -> str:
+        """With transformers' tokenizer."""
+        if not self.is_chat:
+            return lines(_OWN_TOKENIZER, f"prompt = tokenizer({self.prompt}{tensors}).input_ids")
+        return lines(
+            _OWN_TOKENIZER,
+            self.messages,
+            "text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, "
+            "tokenize=False)",
+            f"prompt = tokenizer(text, add_special_tokens=False{tensors}).input_ids",
+        )
+
+
+def lines(*parts: str) -> str:
+    return "\n".join(parts)
 
 
 def card_text(
-    folder: Path, manifest: dict[str, Any], command: str, snippet: str, notes: Sequence[str]
+    folder: Path, manifest: VariantManifest, command: str, snippet: str, notes: Sequence[str]
 ) -> str:
     """For a folder that has all its other files."""
-    settings = manifest["settings"]
+    settings = manifest.settings
     fields = _licence(folder) | {
         "pipeline_tag": "text-generation",
-        "tags": ["llm-assay", settings["runtime"], settings["precision"]],
+        "tags": ["llm-assay", settings.runtime, settings.precision],
     }
-    if manifest["revision"] is not None:  # it is on a hub
-        fields["base_model"] = manifest["source"]
+    if manifest.revision is not None:  # it is on a hub
+        fields["base_model"] = manifest.source
     names = dict.fromkeys(path.name for name in _TERMS for path in sorted(folder.glob(name)))
     return _CARD.format(
         front_matter=yaml.safe_dump(fields, default_flow_style=None, sort_keys=False, width=10_000),
@@ -178,9 +112,9 @@ def card_text(
     )
 
 
-def title(manifest: dict[str, Any]) -> str:
-    settings = manifest["settings"]
-    return f"# {code_span(manifest['source'])} for {settings['runtime']}, {settings['precision']}"
+def title(manifest: VariantManifest) -> str:
+    settings = manifest.settings
+    return f"# {code_span(manifest.source)} for {settings.runtime}, {settings.precision}"
 
 
 def _licence(folder: Path) -> dict[str, Any]:
@@ -228,7 +162,8 @@ def _fits(value: object, pattern: str) -> bool:
     return isinstance(value, str) and value.isprintable() and bool(re.fullmatch(pattern, value))
 
 
-def tokenizer_note(check: Check, folder: Path) -> str:
+def tokenizer_note(check: TokenizerCheck, if_withheld: str) -> str:
+    """`if_withheld` says what the loader then does with the folder."""
     if check.status == "checked":
         return (
             f"The tokenizer was checked in {check.loader} {check.version}. On a set of varied "
@@ -239,14 +174,9 @@ def tokenizer_note(check: Check, folder: Path) -> str:
             f"{check.loader} was not available when this folder was built, so its tokenizer is "
             "untested on this model. Use transformers' tokenizer with it."
         )
-    how = (
-        f"`{TOKENIZER_MODULE}` keeps it from loading"
-        if (folder / TOKENIZER_MODULE).exists()
-        else "The folder has no tokenizer models, so a pipeline takes and gives token ids only"
-    )
     return (
         f"**Use transformers' tokenizer with {check.loader}.** Its own tokenizer is withheld, "
-        f"since it differs from transformers': {code_span(f'it {check.fault}')}. {how}."
+        f"since it differs from transformers': {code_span(f'it {check.fault}')}. {if_withheld}."
     )
 
 

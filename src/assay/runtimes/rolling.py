@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from assay.artifact import read_manifest
 from assay.config.variant import SINKS, Static
 from assay.errors import AssayError
 from assay.model import read_outline
-from assay.runtimes.onnx import interface
+from assay.records import VariantManifest
+from assay.runtimes import interface
 from assay.session import Logits, Rows, Session, SessionSettings
 
 _EMPTY = -1  # the position of padding, and of a slot that holds nothing
@@ -24,7 +24,7 @@ class RollingSession(Session):
     def __init__(self, folder: Path, settings: SessionSettings) -> None:
         super().__init__(settings)
         self._folder, self._settings, self._outline = folder, settings, read_outline(folder)
-        self._shape = Static(**read_manifest(folder)["settings"]["static"])
+        self._shape = Static.model_validate(VariantManifest.read(folder).settings.static)
         self.span = min(self.capacity, self._shape.context)
         self._outputs = [interface.LOGITS, *(interface.new(*part) for part in self._outline.caches)]
         self._step = self._open(folder / interface.STEP_MODEL)

@@ -1,4 +1,8 @@
-"""Fitting a tokenizer to an outside loader, and comparing it there with transformers' own."""
+"""Fit a model's tokenizer to an outside loader, and compare it there with transformers' own.
+
+The loader runs in a process of its own, since its native code may crash or hang on a tokenizer.
+That process imports this module, so transformers is imported only where it is used.
+"""
 
 import json
 import re
@@ -6,21 +10,23 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import jinja2
 
+from assay import artifact
 from assay.config.text import without_folders
 from assay.errors import describe
+from assay.model import read_outline
 from assay.processes import python_running
+from assay.records import TokenizerCheck, TokenizerManifest
 from assay.sources.built_in_texts import TEXTS, can_encode
+from assay.sources.files import copy_companions
 from assay.sources.token_ids import TokenIds
 
-# Comparing an outside loader's tokenizer with transformers' own.
-#
-# The loader runs in a process of its own, since its native code may crash or hang on a tokenizer.
+Step = dict[str, Any]  # of a pipeline in `tokenizer.json`
 
 TIMEOUT_S = 120  # the largest vocabularies load in a few seconds
 
@@ -55,22 +61,42 @@ class Probe:
         return _FAULTS[self.method].format(json.dumps(text[:40], ensure_ascii=False))
 
 
-@dataclass(frozen=True)
-class Check:
-    """Kept in the manifests. A `withheld` tokenizer is one that the folder does not offer."""
-
-    loader: str
-    status: Literal["checked", "unchecked", "withheld"]
-    version: str | None = None
-    fault: str | None = None  # goes on from "its tokenizer"
-
-
 class Reader(Protocol):
     """A loader's tokenizer. It has a method for each kind of probe that it can answer."""
 
     version: str | None  # of the loader, or None if that is not installed
 
     def load(self, folder: Path) -> None: ...
+
+
+def fit_tokenizer(
+    source: Path,
+    write: Callable[[Any, TokenIds, Path, Path], TokenizerCheck],
+    libraries: Sequence[str],
+    output: Path,
+) -> None:
+    """Settle the special tokens, and `write` what the loader needs beside the source's files.
+
+    It gets the tokenizer, those tokens, a copy of the source's files to try things in, and the
+    folder for what it keeps.
+    """
+    from assay.sources.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(source)
+    ids = TokenIds.read(source, read_outline(source).vocabulary, tokenizer)
+    origin = artifact.origin(source)
+    manifest = TokenizerManifest(token_ids=asdict(ids), is_chat=is_chat(tokenizer), **origin)
+    with (
+        artifact.create(output, manifest, (*libraries, "transformers")) as folder,
+        artifact.scratch(output) as trial,
+    ):
+        copy_companions(source, trial)
+        ids.write(trial)
+        manifest.check = write(tokenizer, ids, trial, folder)
+
+
+def withheld(loader: str, fault: str, version: str | None = None) -> TokenizerCheck:
+    return TokenizerCheck(loader=loader, status="withheld", version=version, fault=fault)
 
 
 def is_chat(tokenizer: Any) -> bool:
@@ -117,7 +143,9 @@ def _messages(turns: Sequence[tuple[str, str]]) -> list[dict[str, str]]:
     return [{"role": role, "content": content} for role, content in turns]
 
 
-def check_tokenizer(loader: str, module: str, folder: Path, probes: Sequence[Probe]) -> Check:
+def check_tokenizer(
+    loader: str, module: str, folder: Path, probes: Sequence[Probe]
+) -> TokenizerCheck:
     """`module` has a `main` that calls `serve` with the loader's reader."""
     with tempfile.TemporaryDirectory() as scratch:
         asked, answered = Path(scratch, "asked.json"), Path(scratch, "answered.jsonl")
@@ -130,17 +158,19 @@ def check_tokenizer(loader: str, module: str, folder: Path, probes: Sequence[Pro
             silence = "hangs"
         lines = [json.loads(line) for line in answered.read_text().split("\n")[:-1]]
     if not lines or lines[-1].get("is_unusable"):
-        return Check(loader, "unchecked")
+        return TokenizerCheck(loader=loader, status="unchecked")
     version, answers = lines[0]["version"], iter(lines[1:])
     for probe in probes:
         answer = next(answers, None)
         if answer is None:
-            return Check(loader, "withheld", version, silence)
+            return withheld(loader, silence, version)
         if "error" in answer:
-            return Check(loader, "withheld", version, f"fails ({answer['error']:.200})")
+            return withheld(loader, f"fails ({answer['error']:.200})", version)
         if "value" in answer and answer["value"] != probe.expected:
-            return Check(loader, "withheld", version, probe.fault)
-    return Check(loader, "checked" if version else "unchecked", version)
+            return withheld(loader, probe.fault, version)
+    return TokenizerCheck(
+        loader=loader, status="checked" if version else "unchecked", version=version
+    )
 
 
 def serve(make_reader: Callable[[], Reader], folder: str, asked: str, answered: str) -> None:
@@ -165,11 +195,6 @@ def serve(make_reader: Callable[[], Reader], folder: str, asked: str, answered: 
                 tell(is_unusable=True)
             except Exception as error:
                 tell(error=without_folders(describe(error)))
-
-
-Step = dict[str, Any]
-
-SPACE = "\u2581"  # as SentencePiece writes it
 
 
 def pipeline_of(tokenizer: Any) -> dict[str, Any]:

@@ -4,17 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from assay import artifact
-from assay.config import Variant
 from assay.generate.sampling import write_samples
 from assay.measure.memory import sampling_batch
 from assay.model import read_outline
-from assay.model.architecture import Architecture
 from assay.model.outline import check_context, check_vocabulary
 from assay.progress import note
-from assay.runtimes.onnx.build import export_graph, write_onnx_variant
-from assay.runtimes.onnx.interface import obstacle
-from assay.runtimes.onnx.run import open_session
-from assay.session import SessionSettings
+from assay.runtimes.onnx.build import open_sampler
 from assay.sources.built_in_texts import PROMPTS, Chat
 from assay.sources.samples import save_texts
 from assay.sources.token_ids import TokenIds
@@ -40,12 +35,7 @@ def sample_texts(
     batch = sampling_batch(outline, length)
     rows: list[list[int]] = []
     with artifact.scratch(output) as scratch:
-        build = scratch / "int8"
-        variant = Variant(runtime="onnxruntime", precision="int8")
-        if isinstance(outline, Architecture) and obstacle(outline):  # to fused attention only
-            export_graph(source, graph := scratch / "graph")
-        write_onnx_variant(variant, source, int8_weights, graph, build)
-        session = open_session(build, SessionSettings("cpu", threads, length))
+        session = open_sampler(source, graph, int8_weights, scratch, threads, length)
         for start in range(0, samples, batch):
             numbers = range(start, min(start + batch, samples))
             note(f"samples {start + 1} to {numbers.stop} of {samples}")

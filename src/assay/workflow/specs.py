@@ -20,8 +20,7 @@ from assay.config.text import user_path
 from assay.errors import AssayError
 from assay.report.grid import subjects_of
 from assay.report.page import ASSETS
-from assay.runtimes import runtime_named
-from assay.runtimes.foreign import find_graph
+from assay.runtimes import find_graph, runtime_named
 from assay.sources.documents import report_prompts
 from assay.sources.files import local_files
 from assay.workflow.fingerprint import fingerprint

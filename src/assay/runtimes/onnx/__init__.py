@@ -7,6 +7,7 @@ from assay.runtimes import Runtime
 class OnnxRuntime(Runtime):
     libraries = ("onnxruntime",)
     exporter_environment = "optimum.yaml"
+    graph_file = "model.onnx"
     options = "run.loading"
 
     def inputs(self, variant: Variant) -> tuple[str, ...]:

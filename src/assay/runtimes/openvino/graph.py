@@ -1,5 +1,6 @@
-"""The pieces of an OpenVINO graph that both building and running use."""
+"""What building and running an OpenVINO model share: its names, and pieces of its graph."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 
@@ -10,16 +11,48 @@ from openvino.op.util import Variable, VariableInfo
 
 from assay.model.rotary import Rotary
 
-# The one `ov.Core` of a process.
-#
-# Each CPU plugin swaps in a signal stack of its own. If two are freed in the order in which they
-# were
-# made, a freed stack is put back, and the next signal, such as Ctrl-C, crashes the process.
+MODEL = "openvino_model.xml"
+DATA = "openvino_model.bin"
+KEPT = "kept"  # the input that `gather_kept` adds
+# Our names for precisions, and OpenVINO's.
+TYPES = {"fp32": "f32", "bf16": "bf16", "fp16": "f16", "int8": "u8", "int4": "u4"}
+
+_COMPRESSED = ("u4", "i4", "u8", "i8")
+_END = np.iinfo(np.int64).max
+_LAST_POSITION = "last_position"
+_MIXERS = ("Attention", "AttentionExtension", "Softmax")
 
 
 @cache
 def shared_core() -> ov.Core:
+    """The one `ov.Core` of a process.
+
+    Each CPU plugin swaps in a signal stack of its own. If two are freed in the order in which they
+    were made, a freed stack is put back, and the next signal, such as Ctrl-C, crashes the process.
+    """
     return ov.Core()
+
+
+def runtime_options(precision: str, group_size: int | None) -> dict[str, str]:
+    """Settings that change the numbers. They are stored in the model, for every loader.
+
+    Left alone, OpenVINO would keep the cache in int8 and round activations at every precision.
+    """
+    # It is silently ignored unless it divides the weights' groups. Larger is faster, and beside
+    # what int4 weights lose, the coarser rounding does not show.
+    largest = {"int4": 128, "int8": 32}.get(precision, 0)
+    return {
+        "KV_CACHE_PRECISION": "f32" if precision == "fp32" else "f16",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(largest and math.gcd(group_size or 0, largest)),
+    }
+
+
+def weight_group_size(model: ov.Model) -> int:
+    """What divides the groups of all its compressed weights; 0 if it has none."""
+    constants = [node for node in model.get_ops() if node.get_type_name() == "Constant"]
+    integers = [n for n in constants if n.get_element_type().get_type_name() in _COMPRESSED]
+    # A zero point's last axis is 1.
+    return math.gcd(*(n.shape[-1] for n in integers if len(n.shape) > 1 and n.shape[-1] > 1))
 
 
 def ints(values: int | Sequence[int]) -> ov.Node:
@@ -57,12 +90,11 @@ def read_state(
     return ops.gather(past, beams, ints(0)), variable
 
 
-_END = np.iinfo(np.int64).max
-_LAST_POSITION = "last_position"
-
-
 class Rotation:
-    """Other layouts are reordered into that one, which changes no product of a query and a key."""
+    """Rotary embedding over the two halves of a head, the layout that the plugins fuse.
+
+    Other layouts are reordered into it, which changes no product of a query and a key.
+    """
 
     def __init__(self, rotary: Rotary, head_dim: int, positions: ov.Node) -> None:
         self._half = head_dim // 2
@@ -101,18 +133,12 @@ def pin_frequencies(model: ov.Model, length: int) -> None:
             node.output(0).replace(ints(length - 1).output(0))
 
 
-# Compute only the positions whose logits are wanted.
-#
-# The stored model computes every position, as other loaders expect. OpenVINO GenAI makes a cut
-# like this one when it loads a model, before the head.
-
-KEPT = "kept"
-
-_MIXERS = ("Attention", "AttentionExtension", "Softmax")
-
-
 def gather_kept(model: ov.Model, axis: int) -> None:
-    """Add an input with the indices, along `axis`, of the tokens to give logits for."""
+    """Add an input with the indices, along `axis`, of the tokens to give logits for.
+
+    The stored model computes every position, as other loaders expect. OpenVINO GenAI makes a cut
+    like this one when it loads a model, before the head.
+    """
     kept = parameter(KEPT, [-1], ov.Type.i32)
     for entry in _entries(model):
         entry.replace_source_output(

@@ -11,11 +11,12 @@ import numpy as np
 from assay.checkpoint import Checkpoint, CheckpointWriter, as_in_transformers
 from assay.checkpoint.pin import link_weights
 from assay.config import Variant
-from assay.model import is_traced
 from assay.model.architecture import Architecture
-from assay.sources.files import OWN_CODE, copy_code, runs_own_code, weight_files
+from assay.runtimes import BuildInputs
+from assay.runtimes.card import GREEDY, Example, lines
+from assay.runtimes.folder import variant_folder
+from assay.sources.files import copy_code, runs_own_code, weight_files
 from assay.sources.tensors import Tensors
-from assay.stages.variant import draft_variant
 from assay.weights import to_fp16
 
 _TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -25,22 +26,33 @@ with a tool that follows links, such as `cp -RL`."""
 _REWRITTEN = "transformers loads this folder as it is. It holds the source's weights as floats."
 
 
-def write_pytorch_variant(variant: Variant, source: Path, tokenizer: Path, output: Path) -> None:
-    checkpoint = Checkpoint(source)
-    is_linked = checkpoint.suits_transformers
-    notes = _LINKED if is_linked else _REWRITTEN
-    with draft_variant(variant, source, source, tokenizer, (), notes, output) as draft:
-        if is_traced(source) and runs_own_code(source):
-            copy_code(source, draft.folder)
-            draft.manifest[OWN_CODE] = True
-            draft.snippet = draft.snippets.assay("trust_remote_code=True")
-            draft.flags = "--trust-remote-code"
+def write_variant(variant: Variant, inputs: BuildInputs, output: Path) -> None:
+    source, checkpoint = inputs.source, Checkpoint(inputs.source)
+    with variant_folder(variant, inputs, output) as folder:
+        if not isinstance(folder.outline, Architecture) and runs_own_code(source):
+            copy_code(source, folder.path)
+            folder.manifest.runs_own_code = True
+            folder.snippet = folder.example.assay("trust_remote_code=True")
+            folder.flags = "--trust-remote-code"
         else:
-            draft.snippet = draft.snippets.transformers(_TYPES[variant.precision])
-        if is_linked:
-            draft.model_files = link_weights(source, draft.folder)
+            folder.snippet = _snippet(folder.example, _TYPES[variant.precision])
+        if checkpoint.suits_transformers:
+            folder.model_files, folder.notes = link_weights(source, folder.path), [_LINKED]
         else:
-            draft.model_files = _write_floats(checkpoint, variant.precision, draft.folder)
+            folder.model_files = _write_floats(checkpoint, variant.precision, folder.path)
+            folder.notes = [_REWRITTEN]
+
+
+def _snippet(example: Example, dtype: str) -> str:
+    return lines(
+        "from transformers import AutoModelForCausalLM, AutoTokenizer\n",
+        f'model = AutoModelForCausalLM.from_pretrained(".", dtype="{dtype}")',
+        example.encoding(', return_tensors="pt"'),
+        GREEDY,
+        "mask = prompt.new_ones(prompt.shape)",
+        "tokens = model.generate(prompt, attention_mask=mask, max_new_tokens=16, **greedy)",
+        "print(tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True))",
+    )
 
 
 def _write_floats(checkpoint: Checkpoint, precision: str, folder: Path) -> list[str]:

@@ -20,23 +20,32 @@ from transformers import (
     StaticLayer,
 )
 
-from assay.artifact import read_manifest
 from assay.errors import AssayError
 from assay.model import read_outline
 from assay.model.architecture import Architecture
 from assay.model.families import FAMILIES
 from assay.model.torch_device import torch_device
 from assay.model.traced.lazy_model import Caller, new_cache
+from assay.records import VariantManifest
 from assay.reference import adapt
-from assay.runtimes import profiling
 from assay.runtimes.padding import Integers, LeftPaddedSession
-from assay.runtimes.profiling import Span, Step, timed
-from assay.session import Logits, Session, SessionSettings
+from assay.session import BaseProfiler, Logits, Session, SessionSettings, Span, Step, timed
 from assay.sources.files import runs_own_code
 
 # transformers imports a family's code on first use. That takes seconds, and is not load time.
 _IMPORTED = [MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[name]] for name in FAMILIES]
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_STEP = "llm-assay step"  # in a profile
+
+
+def require_device(device: str) -> None:
+    torch_device(device)
+
+
+def open_session(folder: Path, settings: SessionSettings) -> Session:
+    if settings.chosen.compile:
+        return CompiledSession(folder, settings)
+    return PyTorchSession(folder, settings)
 
 
 class PyTorchSession(LeftPaddedSession):
@@ -46,7 +55,7 @@ class PyTorchSession(LeftPaddedSession):
         self._steps = False
         self._device = torch_device(settings.device)
         torch.set_num_threads(settings.threads)
-        self._precision: str = read_manifest(folder)["settings"]["precision"]
+        self._precision = VariantManifest.read(folder).settings.precision
         start = time.perf_counter()
         self._model: Any = AutoModelForCausalLM.from_pretrained(
             folder,
@@ -87,16 +96,6 @@ class PyTorchSession(LeftPaddedSession):
     def _crop_cache(self, columns: int, cached: int) -> None:
         with torch.inference_mode():
             self._cache.crop(columns - cached)
-
-
-def require_device(device: str) -> None:
-    torch_device(device)
-
-
-def open_session(folder: Path, settings: SessionSettings) -> Session:
-    if settings.chosen.compile:
-        return CompiledSession(folder, settings)
-    return PyTorchSession(folder, settings)
 
 
 class CompiledSession(PyTorchSession):
@@ -160,10 +159,7 @@ class CompiledSession(PyTorchSession):
                 self._cache.reset()  # in place: the compiled step holds the tensors' addresses
 
 
-_STEP = "llm-assay step"
-
-
-class Profiler(profiling.Profiler):
+class Profiler(BaseProfiler):
     def __init__(self, session: Any) -> None:
         pass
 

@@ -1,61 +1,43 @@
 """Build an ONNX variant, and the two graphs without weights that every one starts from."""
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from assay import artifact
-from assay.artifact import read_manifest
+from assay.artifact import GENAI_CONFIG
 from assay.checkpoint import Checkpoint
 from assay.config import Variant
 from assay.config.variant import SINKS
-from assay.model import is_traced, read_outline
+from assay.model import read_outline
 from assay.model.architecture import Architecture
+from assay.records import GraphManifest
+from assay.runtimes import BuildInputs, interface
+from assay.runtimes.card import lines
+from assay.runtimes.folder import VariantFolder, sized_transform, variant_folder
+from assay.runtimes.foreign import foreign_folder
+from assay.runtimes.onnx.build.bind import NBits, Qdq, bind_weights, narrow_activations
 from assay.runtimes.onnx.build.export import OPSET, export
-from assay.runtimes.onnx.build.graph import save
-from assay.runtimes.onnx.build.rewrites import optimize
-from assay.runtimes.onnx.build.write import write_onnx
-from assay.runtimes.onnx.interface import MODEL
+from assay.runtimes.onnx.build.foreign import inspect_graph
+from assay.runtimes.onnx.build.graph import nodes, save
+from assay.runtimes.onnx.build.positions import save_pair
+from assay.runtimes.onnx.build.rewrites import optimize, optimize_traced, settle
+from assay.runtimes.onnx.build.static_graph import export_static, save_static
+from assay.runtimes.onnx.build.tensor_parallel import Shard, shard_graph
+from assay.runtimes.onnx.build.transform import quantize_graph
+from assay.runtimes.onnx.constraints import obstacle, of_rank
+from assay.runtimes.onnx.tokenizer import IF_WITHHELD, genai_ids, set_token_ids
+from assay.session import Session, SessionSettings
+from assay.sources import write_json
 from assay.sources.files import copy_description
-from assay.stages.variant import draft_variant
+from assay.sources.samples import read_tokens
+from assay.sources.token_ids import TokenIds
 
 _LIBRARIES: tuple[str, ...] = ("onnx", "onnx-ir")
-
-
-def export_graph(source: Path, output: Path) -> None:
-    outline, libraries = read_outline(source), _LIBRARIES
-    if isinstance(outline, Architecture):
-        model = export(outline)
-    else:
-        from assay.runtimes.onnx.build import trace  # torch takes seconds to import
-
-        model, libraries = trace.trace(source, outline), (*libraries, *trace.LIBRARIES)
-    fields = artifact.origin(source) | {"exporter": outline.exporter, "opset": OPSET}
-    with artifact.create(output, "graph", libraries, **fields) as (folder, manifest):
-        save(model, folder / MODEL)
-        copy_description(source, folder)
-        manifest["operators"] = _operators(model)
-
-
-def optimize_graph(exported: Path, output: Path) -> None:
-    model, outline = ir.load(exported / MODEL), read_outline(exported)
-    fields = artifact.origin(exported) | {"exporter": outline.exporter, "opset": OPSET}
-    with artifact.create(output, "graph", _LIBRARIES, **fields) as (folder, manifest):
-        if isinstance(outline, Architecture):
-            manifest["fusions"] = optimize(model)
-        else:
-            from assay.runtimes.onnx.build.traced_rewrites import optimize_traced
-
-            model, manifest["fusions"] = optimize_traced(model, outline)
-        save(model, folder / MODEL)
-        manifest["operators"] = _operators(model)
-
-
-def _operators(model: ir.Model) -> dict[str, int]:
-    return dict(sorted(Counter(node.op_type for node in model.graph).items()))
-
-
+_NAMES = (interface.MODEL, interface.LAST_LOGITS_MODEL, interface.DATA)
 _FILES = """\
 `model.onnx` gives every position's logits and `model_last_logits.onnx` each row's last; both read
 `model.onnx.data`."""
@@ -70,27 +52,219 @@ Position -1 marks an empty slot, or padding. The token at position `p` goes in s
 the cache is full in slot `{sinks} + (p - {sinks}) % ({context} - {sinks})`."""
 
 
-def write_onnx_variant(
-    variant: Variant,
-    source: Path,
-    weights: Path,
-    graph: Path,
-    output: Path,
-    tokenizer: Path | None = None,
+def export_graph(source: Path, output: Path) -> None:
+    outline, libraries = read_outline(source), _LIBRARIES
+    if isinstance(outline, Architecture):
+        model = export(outline)
+    else:
+        from assay.runtimes.onnx.build import trace  # torch takes seconds to import
+
+        model, libraries = trace.trace(source, outline), (*libraries, *trace.LIBRARIES)
+    manifest = GraphManifest(exporter=outline.exporter, opset=OPSET, **artifact.origin(source))
+    with artifact.create(output, manifest, libraries) as folder:
+        copy_description(source, folder)
+        manifest.operators = _save_counting(model, folder)
+
+
+def optimize_graph(exported: Path, output: Path) -> None:
+    model, outline = ir.load(exported / interface.MODEL), read_outline(exported)
+    manifest = GraphManifest(exporter=outline.exporter, opset=OPSET, **artifact.origin(exported))
+    if outline.can.fuse_attention:
+        manifest.fusions = optimize(model)
+    else:
+        model, manifest.fusions = optimize_traced(model, outline)
+    with artifact.create(output, manifest, _LIBRARIES) as folder:
+        manifest.operators = _save_counting(model, folder)
+
+
+def write_variant(variant: Variant, inputs: BuildInputs, output: Path) -> None:
+    if variant.route != "assay":
+        with foreign_folder(variant, inputs, output, inspect_graph) as folder:
+            _offer_to_genai(folder)
+        return
+    libraries = (*_LIBRARIES, "onnxruntime", "nncf") if variant.transform else _LIBRARIES
+    with variant_folder(variant, inputs, output, libraries) as folder:
+        folder.manifest.exporter = folder.outline.exporter
+        checkpoint = Checkpoint(inputs.weights or inputs.source)
+        if variant.transform:
+            _write_transformed(variant, inputs, checkpoint, folder)
+        elif variant.static:
+            _write_static(variant, checkpoint, folder)
+        elif variant.tensor_parallel not in (None, 1):
+            _write_shards(variant, inputs, checkpoint, folder)
+        else:
+            _write_dynamic(variant, inputs, checkpoint, folder)
+        _offer_to_genai(folder)
+
+
+def open_sampler(
+    source: Path, optimized: Path, int8_weights: Path, scratch: Path, threads: int, capacity: int
+) -> Session:
+    """A fast session of any model, from a build in `scratch` that is then thrown away."""
+    from assay.runtimes.onnx.run import open_session  # no other build needs the runtime
+
+    outline, graph = read_outline(source), optimized
+    if isinstance(outline, Architecture) and obstacle(outline):  # to fused attention only
+        export_graph(source, graph := scratch / "graph")
+    inputs = BuildInputs(source, weights=int8_weights, optimized=graph)
+    write_variant(Variant(runtime="onnxruntime", precision="int8"), inputs, scratch / "int8")
+    return open_session(scratch / "int8", SessionSettings("cpu", threads, capacity))
+
+
+def _save_counting(model: ir.Model, folder: Path) -> dict[str, int]:
+    """Return the count of each operator."""
+    save(model, folder / interface.MODEL)
+    return dict(sorted(Counter(node.op_type for node in model.graph).items()))
+
+
+def _write_dynamic(
+    variant: Variant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
 ) -> None:
-    """`graph` is the optimized one, or the exported one for a variant of standard operators."""
-    fusions = read_manifest(graph).get("fusions", {})
-    cache = "shared" if fusions.get("grouped_query_attention") else "growing"
-    notes = _SHARDS.format(ranks=variant.ranks) if variant.ranks > 1 else _FILES
-    if variant.static:
-        cache = "rolling"
-        notes += "\n\n" + _STATIC.format(sinks=SINKS, **variant.static.model_dump())
-    libraries = ("onnx", "onnx-ir")
-    with draft_variant(variant, source, weights, tokenizer, libraries, notes, output) as draft:
-        draft.manifest |= {"fusions": fusions, "cache": cache}
-        if variant.ranks > 1:
-            draft.snippet, draft.flags = draft.snippets.assay('device="cuda"'), "--device cuda"
-        elif not (variant.static or is_traced(source)):
-            draft.snippet = draft.snippets.onnx_genai()
-        checkpoint = Checkpoint(weights)
-        draft.model_files = write_onnx(graph / MODEL, checkpoint, source, draft.folder, variant)
+    graph = inputs.exported if variant.portable else inputs.optimized
+    assert graph is not None
+    _record_fusions(graph, folder)
+    model = ir.load(graph / interface.MODEL)
+    if folder.outline.can.load_in_genai:
+        folder.snippet = _genai_snippet(folder)
+    if variant.portable and not folder.outline.can.fuse_attention:
+        settle(model)
+    _bind(model, checkpoint, folder.path / interface.DATA, variant)
+    _save_graphs(model, checkpoint, inputs.source, folder)
+    folder.notes.append(_FILES)
+
+
+def _write_static(variant: Variant, checkpoint: Checkpoint, folder: VariantFolder) -> None:
+    assert variant.static is not None
+    model = export_static(checkpoint.architecture, variant.static.context)
+    _bind(model, checkpoint, folder.path / interface.DATA, variant)
+    folder.model_files = [*save_static(model, variant.static.window, folder.path), interface.DATA]
+    folder.manifest.fusions, folder.manifest.cache = {}, "rolling"
+    folder.notes += [_FILES, _STATIC.format(sinks=SINKS, **variant.static.model_dump())]
+
+
+def _write_shards(
+    variant: Variant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
+) -> None:
+    assert inputs.optimized is not None
+    assert variant.tensor_parallel is not None
+    _record_fusions(inputs.optimized, folder)
+    for rank in range(ranks := variant.tensor_parallel):
+        whole, last, data = (folder.path / of_rank(name, rank) for name in _NAMES)
+        shard = Shard(checkpoint, rank, ranks)
+        model = shard_graph(shard.architecture)
+        _bind(model, shard, data, variant)
+        save_pair(model, whole, last)
+        folder.model_files += [whole.name, last.name, data.name]
+    folder.snippet, folder.flags = folder.example.assay('device="cuda"'), "--device cuda"
+    folder.notes.append(_SHARDS.format(ranks=ranks))
+
+
+def _write_transformed(
+    variant: Variant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
+) -> None:
+    assert inputs.optimized is not None
+    graph, transform = inputs.optimized / interface.MODEL, sized_transform(variant, inputs.source)
+    tokens = read_tokens(inputs.calibration) if inputs.calibration else None
+    model = quantize_graph(graph, checkpoint, transform, tokens, folder.path)
+    _save_graphs(model, checkpoint, inputs.source, folder)
+
+
+def _record_fusions(graph: Path, folder: VariantFolder) -> None:
+    folder.manifest.fusions = fusions = GraphManifest.read(graph).fusions or {}
+    folder.manifest.cache = "shared" if fusions.get("grouped_query_attention") else "growing"
+
+
+def _bind(model: ir.Model, checkpoint: Checkpoint, data: Path, variant: Variant) -> None:
+    is_narrow = variant.resolved_activations == "fp16"
+    packer = Qdq if variant.is_standard else partial(NBits, for_cuda=is_narrow)
+    bind_weights(model, checkpoint, data, fp16=variant.precision != "fp32", packer=packer)
+    if is_narrow:
+        narrow_activations(model)
+
+
+def _save_graphs(
+    model: ir.Model, checkpoint: Checkpoint, source: Path, folder: VariantFolder
+) -> None:
+    """Of a model whose weights are in the folder's data file already."""
+    whole, last = folder.path / interface.MODEL, folder.path / interface.LAST_LOGITS_MODEL
+    save_pair(model, whole, last, head_only=not folder.outline.can.fuse_attention)
+    folder.model_files = list(_NAMES)
+    if folder.outline.can.load_in_genai:
+        is_fused = bool(nodes(model.graph, "GroupQueryAttention"))
+        config = _genai_config(checkpoint.architecture, source, is_fused)
+        write_json(folder.path / GENAI_CONFIG, config)
+
+
+def _offer_to_genai(folder: VariantFolder) -> None:
+    """ONNX Runtime GenAI loads a folder that has its config."""
+    if folder.token_ids and (folder.path / GENAI_CONFIG).exists():
+        folder.offer_tokenizer(IF_WITHHELD)
+        set_token_ids(folder.path, folder.token_ids)
+
+
+def _genai_config(architecture: Architecture, source: Path, is_fused: bool) -> dict[str, Any]:
+    """With the ids that the source's configs name. `set_token_ids` adds the tokenizer's."""
+    decoder = {
+        "filename": interface.LAST_LOGITS_MODEL,
+        "session_options": {"provider_options": []},
+        "hidden_size": architecture.hidden_size,
+        "head_size": architecture.head_dim,
+        "num_attention_heads": architecture.heads,
+        "num_key_value_heads": architecture.kv_heads,
+        "num_hidden_layers": len(architecture.layers),
+        "inputs": {
+            "input_ids": interface.INPUT_IDS,
+            "attention_mask": interface.ATTENTION_MASK,
+            **({} if is_fused else {"position_ids": interface.POSITION_IDS}),
+            "past_key_names": interface.past("%d", "key"),
+            "past_value_names": interface.past("%d", "value"),
+        },
+        "outputs": {
+            "logits": interface.LOGITS,
+            "present_key_names": interface.present("%d", "key"),
+            "present_value_names": interface.present("%d", "value"),
+        },
+    }
+    return {
+        "model": {
+            "type": architecture.family.genai_type or architecture.model_type,
+            "vocab_size": architecture.vocabulary,
+            "context_length": architecture.context,
+            **genai_ids(TokenIds.read(source, architecture.vocabulary)),
+            "decoder": decoder,
+        },
+        "search": {"max_length": architecture.context, "past_present_share_buffer": is_fused},
+    }
+
+
+def _genai_snippet(folder: VariantFolder) -> str:
+    example = folder.example
+    imports, skip = ["import onnxruntime_genai as og"], ""
+    if not folder.has_checked_tokenizer:
+        imports.append("from transformers import AutoTokenizer")
+        encoding, skip = [example.encoding()], ", skip_special_tokens=True"
+    elif example.is_chat:
+        imports.insert(0, "import json\n")
+        encoding = [
+            "tokenizer = og.Tokenizer(model)",
+            example.messages,
+            "prompt = tokenizer.encode(tokenizer.apply_chat_template(json.dumps(messages)))",
+        ]
+    else:
+        encoding = [
+            "tokenizer = og.Tokenizer(model)",
+            'tokenizer.update_options(add_special_tokens="true")  # for any start token',
+            f"prompt = tokenizer.encode({example.prompt})",
+        ]
+    return lines(
+        *imports,
+        '\nmodel = og.Model(".")',
+        *encoding,
+        "settings = og.GeneratorParams(model)",
+        "settings.set_search_options(max_length=len(prompt) + 16)",
+        "generator = og.Generator(model, settings)",
+        "generator.append_tokens(prompt)",
+        "while not generator.is_done():",
+        "    generator.generate_next_token()",
+        f"print(tokenizer.decode(generator.get_sequence(0)[len(prompt) :]{skip}))",
+    )

@@ -14,9 +14,15 @@ from assay.model.architecture import Architecture
 from assay.model.decoder import decoder
 from assay.model.outline import Linear
 from assay.model.rotary import Rotary
-from assay.runtimes.onnx import interface
+from assay.runtimes import interface
 from assay.runtimes.onnx.build.graph import Builder
-from assay.runtimes.onnx.interface import turned_pairs
+from assay.runtimes.onnx.constraints import turned_pairs
+
+OPSET = 23  # the first with Attention, RotaryEmbedding and RMSNormalization
+IR_VERSION = 11
+
+BATCH, LENGTH = "batch_size", "sequence_length"
+PAST, TOTAL = "past_sequence_length", "total_sequence_length"
 
 Shape = Sequence[int | str]
 
@@ -113,13 +119,6 @@ class StandardOps(Builder, ABC):
         counts = self.op("Max", self.add(positions, one), one)  # padding may have position -1
         logs = self.scale(self.op("Log", counts), 1 / math.log(base))
         return self.op("Unsqueeze", self.op("Max", logs, one), self.constant([2]))
-
-
-OPSET = 23  # the first with Attention, RotaryEmbedding and RMSNormalization
-IR_VERSION = 11
-
-BATCH, LENGTH = "batch_size", "sequence_length"
-PAST, TOTAL = "past_sequence_length", "total_sequence_length"
 
 
 def export(architecture: Architecture) -> ir.Model:

@@ -8,10 +8,11 @@ from typing import Any
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from assay.artifact import GENAI_CONFIG
 from assay.errors import AssayError
 from assay.model.outline import Outline
+from assay.runtimes import interface
 from assay.runtimes.foreign import Foreign, check_sizes
-from assay.runtimes.onnx import interface
 
 _PRECISIONS = {"FLOAT": "fp32", "FLOAT16": "fp16", "BFLOAT16": "bf16"}
 _PRECISIONS |= {"INT8": "int8", "UINT8": "int8", "INT4": "int4", "UINT4": "int4"}
@@ -60,16 +61,15 @@ def inspect_graph(path: Path, outline: Outline) -> Foreign:
             name = os.path.normpath(tensor.location)
             files[name] = max(files.get(name, 0), (tensor.offset or 0) + tensor.nbytes)
     users = {use.node.op_type for name in past for use in inputs[name].uses()} - {"Shape"}
-    return Foreign(
-        files=files,
-        weights=_weights(nodes, tensors),
-        graph={
-            "file": path.name,
-            "cache": "shared" if users == {"GroupQueryAttention"} else "growing",
-            "logits": "last" if positions == 1 else "all",
-            "rounds_activations": any(map(_rounds_activations, nodes)),
-        },
+    config = path.parent / GENAI_CONFIG  # which may be another graph's
+    has_config = config.is_file() and f'"{path.name}"'.encode() in config.read_bytes()
+    described = interface.ForeignGraph(
+        file=path.name,
+        cache="shared" if users == {"GroupQueryAttention"} else "growing",
+        logits="last" if positions == 1 else "all",
+        rounds_activations=any(map(_rounds_activations, nodes)),
     )
+    return Foreign(files, _weights(nodes, tensors), described, (GENAI_CONFIG,) * has_config)
 
 
 def _dimensions(value: ir.Value, rank: int) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Adding nodes to an ONNX graph, and tidying it afterwards."""
+"""Adding nodes and stored tensors to an ONNX graph, and tidying it afterwards."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 VENDOR = "com.microsoft"
+_ALIGNMENT = 64  # the file is mapped, and kernels read it with aligned vector loads
 
 
 class Builder:
@@ -90,9 +91,6 @@ def tidy(model: ir.Model) -> None:
 def save(model: ir.Model, path: Path) -> None:
     tidy(model)
     path.write_bytes(ir.to_proto(model).SerializeToString())
-
-
-_ALIGNMENT = 64  # the file is mapped, and kernels read it with aligned vector loads
 
 
 class DataFile(Builder):

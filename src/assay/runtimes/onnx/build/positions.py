@@ -5,27 +5,41 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from assay.runtimes.onnx import interface
+from assay.runtimes import interface
 from assay.runtimes.onnx.build.graph import Builder, nodes, operand, replace, save
 
-# Let a graph with GroupQueryAttention take rows that are padded anywhere.
-#
-# The operator keeps each row's cache packed to the left, and takes positions from the mask's sums.
-# So
-# a call's real tokens are moved to the front on the way in, and their logits back on the way out.
-#
-# Sizes are added up on the host and only ever bound a Slice. A CUDA graph could not hold their copy
-# to the device.
+_PER_POSITION = ("Add", "Mul", "Div", "Tanh", "Cast")  # what may follow a traced head
 
 
-class Places(NamedTuple):
-    """Columns of the packed rows."""
+class _Columns(NamedTuple):
+    """Of the packed rows."""
 
     each: ir.Value  # [batch, length]: of each of the caller's columns
     last: ir.Value  # [batch, 1]: of each row's last real token
 
 
-def pack_rows(model: ir.Model) -> Places:
+def save_pair(model: ir.Model, whole: Path, last: Path, head_only: bool = False) -> None:
+    """The graph for all positions, and the one whose `logits` is `[batch, 1, vocabulary]`."""
+    for path in (whole, last):
+        own = model.clone()
+        own.graph.sort()
+        places = pack_rows(own) if nodes(own.graph, "GroupQueryAttention") else None
+        if path == last:
+            columns = places.last if places else _last_real_column(own.graph)
+            keep_last(own, _tail(own.graph, head_only), columns)
+        elif places:
+            _keep_positions(own.graph, _tail(own.graph, head_only), places.each)
+        save(own, path)
+
+
+def pack_rows(model: ir.Model) -> _Columns:
+    """Let a graph with GroupQueryAttention take rows that are padded anywhere.
+
+    The operator keeps each row's cache packed to the left, and takes positions from the mask's
+    sums. So a call's real tokens are moved to the front on the way in, and their logits back on the
+    way out. Sizes are added up on the host and only ever bound a Slice, since a CUDA graph could
+    not hold their copy to the device.
+    """
     graph, build = model.graph, Builder(model.graph)
     inputs = {value.name: value for value in graph.inputs}
     tokens, mask = inputs[interface.INPUT_IDS], inputs[interface.ATTENTION_MASK]
@@ -60,7 +74,7 @@ def pack_rows(model: ir.Model) -> Places:
         node.replace_input_with(index, lengths)
     _choose_frequencies(build, mask, held, tokens, past)
     graph.sort()
-    return Places(places, build.op("Sub", count, axis))
+    return _Columns(places, build.op("Sub", count, axis))
 
 
 def _new_columns(build: Builder, mask: ir.Value, ones: ir.Value, past: ir.Value) -> list[ir.Value]:
@@ -107,29 +121,12 @@ def _size(build: Builder, x: ir.Value, axis: int) -> ir.Value:
     return build.op("Shape", x, start=axis, end=axis + 1)
 
 
-_PER_POSITION = ("Add", "Mul", "Div", "Tanh", "Cast")  # what may follow a traced head
-
-
-def save_pair(model: ir.Model, whole: Path, last: Path, is_traced: bool = False) -> None:
-    """The graph for all positions, and the one whose `logits` is `[batch, 1, vocabulary]`."""
-    for path in (whole, last):
-        own = model.clone()
-        own.graph.sort()
-        places = pack_rows(own) if nodes(own.graph, "GroupQueryAttention") else None
-        if path == last:
-            columns = places.last if places else _last_real_column(own.graph)
-            keep_last(own, _tail(own.graph, is_traced), columns)
-        elif places:
-            _keep_positions(own.graph, _tail(own.graph, is_traced), places.each)
-        save(own, path)
-
-
-def _tail(graph: ir.Graph, is_traced: bool) -> dict[ir.Node, None]:
+def _tail(graph: ir.Graph, head_only: bool) -> dict[ir.Node, None]:
     """The nodes in which no position sees another: all those after the last attention.
 
-    In a traced graph, whose layers may reshape by the number of tokens, only those from the head.
+    With `head_only`, those from the head: a traced graph's layers may reshape by the token count.
     """
-    if is_traced:
+    if head_only:
         return _from_head(Builder(graph))
     return after(graph, nodes(graph, "GroupQueryAttention", "Attention")[-1].outputs[0])
 

@@ -16,7 +16,7 @@ from assay.model.architecture import Architecture
 from assay.model.decoder import decoder
 from assay.model.outline import PARTS, Linear
 from assay.model.rotary import Rotary
-from assay.runtimes.onnx import interface
+from assay.runtimes import interface
 from assay.runtimes.onnx.build.export import StandardOps, declare
 from assay.runtimes.onnx.build.graph import tidy
 from assay.runtimes.onnx.build.positions import after, keep_last

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from assay.checkpoint import Checkpoint
 from assay.errors import AssayError
 from assay.model.architecture import Architecture
-from assay.model.shares import share_of
 from assay.runtimes.onnx.build.export import export
 from assay.runtimes.onnx.build.graph import VENDOR, Builder, made_by, nodes, operand, replace, tidy
 from assay.runtimes.onnx.build.rewrites import optimize
+from assay.runtimes.onnx.constraints import share_of
 from assay.weights import Floats, QuantizedWeight
 
 

@@ -29,13 +29,18 @@ from assay.model.traced.lazy_model import (
     make_plain,
     new_cache,
 )
-from assay.runtimes.onnx import interface
+from assay.runtimes import interface
 from assay.runtimes.onnx.build.export import BATCH, LENGTH, OPSET, PAST, TOTAL
 from assay.sources.files import runs_own_code
 
 LIBRARIES = ("torch", "transformers", "onnxscript")
 # The sample's sizes. torch would take a 0 or a 1 for fixed, and equal ones for the same.
 _BATCH, _NEW, _PAST = 2, 5, 3
+# These have attention code of their own, and the tests show that it passes over padding.
+_COUNT_TOKENS = ("bloom", "falcon", "stablelm")
+
+# From tokens, mask, positions and the cache, to the logits and the longer cache.
+Forward = Callable[[Tensor, Tensor, Tensor, Sequence[Tensor]], tuple[Tensor, ...]]
 
 
 def trace(source: Path, outline: Outline) -> ir.Model:
@@ -108,10 +113,8 @@ def _settle_rotary(model: Any) -> None:
 class _Decoder(nn.Module):
     def __init__(self, model: Any, outline: Outline) -> None:
         super().__init__()
-        self._parts = (
-            model,
-            Caller(model, bool(outline.caches)),
-        )  # in a tuple, its parameters are not exported
+        # In a tuple, the model's parameters are not exported.
+        self._parts = model, Caller(model, bool(outline.caches))
         self._outline = outline
 
     def forward(
@@ -161,21 +164,11 @@ def _name_axes(graph: ir.Graph, ports: dict[str, dict[int, str]]) -> None:
             value.shape = ir.Shape([named.get(n, size) for n, size in enumerate(value.shape)])
 
 
-# Keep padding out of the distances in a traced model's attention.
-#
-# transformers measures a window, and some models their position bias, in columns of the cache.
-# After
-# a prompt that was padded on the right, that would count the padding.
-
-# From tokens, mask, positions and the cache, to the logits and the longer cache.
-Forward = Callable[[Tensor, Tensor, Tensor, Sequence[Tensor]], tuple[Tensor, ...]]
-
-# These have attention code of their own, and the tests show that it passes over padding.
-_COUNT_TOKENS = ("bloom", "falcon", "stablelm")
-
-
 def may_count_columns(model: Any) -> bool:
-    """In a way other than through the masks that transformers makes for it."""
+    """Whether its attention may measure distances in columns of the cache, padding included.
+
+    Some models' position bias does. The masks that transformers makes are `windows_in_tokens`' job.
+    """
     return not (model.is_backend_compatible() or model.config.model_type in _COUNT_TOKENS)
 
 

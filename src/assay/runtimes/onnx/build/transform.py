@@ -12,22 +12,19 @@ from numpy.typing import NDArray
 from assay.checkpoint import Checkpoint
 from assay.config import Transform
 from assay.model.architecture import Architecture
-from assay.runtimes.onnx import interface
+from assay.runtimes import interface
 from assay.runtimes.onnx.build.bind import bind_weights
 from assay.runtimes.onnx.build.graph import VENDOR, save
-from assay.runtimes.onnx.build.write import save_graphs
-
-LIBRARIES = ("onnx", "onnx-ir", "onnxruntime", "nncf")
 
 
-def write_transformed(
+def quantize_graph(
     graph: Path,
     checkpoint: Checkpoint,
     transform: Transform,
     tokens: NDArray[np.int64] | None,
     folder: Path,
-) -> list[str]:
-    """Return the names of the graph and weight files."""
+) -> ir.Model:
+    """Its weights go to the folder's data file."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         floats, quantized = Path(scratch, "float.onnx"), Path(scratch, "quantized.onnx")
         model = ir.load(graph)
@@ -38,7 +35,7 @@ def write_transformed(
         if transform.method == "dynamic":
             _quantize_dynamic(floats, transform, quantized)
         else:
-            from assay.runtimes.smoothquant import smooth_and_quantize
+            from assay.quantize.smoothquant import smooth_and_quantize
 
             assert tokens is not None
             samples = [_inputs(checkpoint.architecture, row[None]) for row in tokens]
@@ -46,7 +43,7 @@ def write_transformed(
             onnx.save(proto, quantized, save_as_external_data=True)
         model = ir.load(quantized)
         ir.external_data.unload_from_model(model, folder, interface.DATA, size_threshold_bytes=256)
-    return save_graphs(model, checkpoint.architecture, checkpoint.folder, folder)
+    return model
 
 
 def _state_types(graph: ir.Graph) -> None:

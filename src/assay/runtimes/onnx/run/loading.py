@@ -1,19 +1,23 @@
 """Open a graph in ONNX Runtime with a variant's settings, on the provider that was asked for."""
 
 import mmap
+import struct
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from assay.artifact import read_manifest
 from assay.config.base import suggest
 from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError
+from assay.gpus import Target, missing_code
 from assay.model.outline import Outline
-from assay.runtimes.onnx import interface
+from assay.runtimes import interface
+from assay.runtimes.interface import ForeignGraph, GraphVariantManifest
 from assay.session import SessionSettings
 
 PROVIDERS = {
@@ -29,6 +33,19 @@ _REMEDIES = {
 _CUDA_LIBRARY = Path(ort.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 # Arithmetic on shapes is meant to stay on the CPU. These do the model's work.
 _WORK = ("MatMul", "Gemm", "Attention", "Norm", "Quantize", "Softmax", "Gelu", "AllReduce")
+_SWITCHES = dict.fromkeys(("true", "yes", "on"), "1") | dict.fromkeys(("false", "no", "off"), "0")
+_KEY_FAMILIES = ("session.", "optimization.", "mlas.", "ep.")
+TYPES = {
+    "tensor(float)": np.float32,
+    "tensor(float16)": np.float16,
+    "tensor(int64)": np.int64,
+    "tensor(int32)": np.int32,
+    "tensor(bool)": np.bool_,
+}
+# In the fat binaries of a CUDA library.
+_SECTION, _MAGIC = b".nv_fatbin\0", 0xBA55ED50
+_PTX, _CUBIN = 1, 2
+_SUFFIXES = {1 << 20: "a", 1 << 21: "f"}  # by flag
 
 
 def require_device(device: str) -> None:
@@ -38,12 +55,9 @@ def require_device(device: str) -> None:
         raise AssayError(
             f"this build of ONNX Runtime has no {PROVIDERS[kind]}. {remedy}, or use the device cpu."
         )
-    if kind == "cuda" and _CUDA_LIBRARY.exists():
-        from assay.gpus import missing_code  # only CUDA needs NVML
-        from assay.runtimes.onnx.run.cuda_code import targets
-
-        if why := missing_code("ONNX Runtime", targets(_CUDA_LIBRARY), device):
-            raise AssayError(why)
+    has_library = kind == "cuda" and _CUDA_LIBRARY.exists()
+    if has_library and (why := missing_code("ONNX Runtime", targets(_CUDA_LIBRARY), device)):
+        raise AssayError(why)
 
 
 def providers_for(device: str, options: Any, cuda_graph: bool, fixed_shapes: bool) -> list[Any]:
@@ -89,21 +103,10 @@ def refuse_fallback(session: Any, device: str) -> None:
         )
 
 
-_SWITCHES = dict.fromkeys(("true", "yes", "on"), "1") | dict.fromkeys(("false", "no", "off"), "0")
-_KEY_FAMILIES = ("session.", "optimization.", "mlas.", "ep.")
-TYPES = {
-    "tensor(float)": np.float32,
-    "tensor(float16)": np.float16,
-    "tensor(int64)": np.int64,
-    "tensor(int32)": np.int32,
-    "tensor(bool)": np.bool_,
-}
-
-
-def graph_for(foreign: dict[str, Any] | None, all_positions: bool) -> tuple[str, bool]:
+def graph_for(foreign: ForeignGraph | None, all_positions: bool) -> tuple[str, bool]:
     """The file to run, and whether it gives every position's logits. Another tool has only one."""
     if foreign:
-        return foreign["file"], foreign["logits"] == "all"
+        return foreign.file, foreign.logits == "all"
     return interface.MODEL if all_positions else interface.LAST_LOGITS_MODEL, all_positions
 
 
@@ -133,17 +136,14 @@ def load(graph: Path, settings: SessionSettings, cuda_graph: bool = False) -> An
 
 
 def describe(session: Any, folder: Path, settings: SessionSettings) -> dict[str, str]:
-    manifest, provider = read_manifest(folder), PROVIDERS[kind_of(settings.device)]
-    cache = next(port for port in session.get_inputs() if port.name.startswith(interface.PAST))
-    fp16 = TYPES[cache.type] is np.float16
+    manifest, provider = GraphVariantManifest.read(folder), PROVIDERS[kind_of(settings.device)]
+    past = next(port for port in session.get_inputs() if port.name.startswith(interface.PAST))
+    fp16 = TYPES[past.type] is np.float16
     described = {"provider": provider, "cache_precision": "fp16" if fp16 else "fp32"}
     if settings.device != "cpu":  # whose kernels widen the weights, and round no activations
         return described | {"compute": described["cache_precision"]}
-    if "graph" in manifest:
-        rounds = manifest["graph"]["rounds_activations"]
-    else:
-        rounds = manifest["settings"]["precision"].startswith("int")
-    if rounds:
+    is_quantized = manifest.settings.precision.startswith("int")
+    if manifest.graph.rounds_activations if manifest.graph else is_quantized:
         return described | {"compute": "int8"}
     # A GPU build crashes when asked for its kernels, unless it finds every provider's libraries.
     has_kernel = (
@@ -196,3 +196,48 @@ def _is_config_key(name: str) -> bool:
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as library,
     ):
         return library.find(b"\0" + name.encode() + b"\0") >= 0
+
+
+@cache
+def targets(library: Path) -> frozenset[Target]:
+    """The GPUs that a CUDA library has code for, from the headers of its fat binaries.
+
+    ONNX Runtime does not say. Its provider starts on any GPU, and fails at the first kernel.
+    """
+    with library.open("rb", buffering=0) as file:
+        return frozenset(
+            Target.of(number, kind == _PTX, "".join(s for f, s in _SUFFIXES.items() if flags & f))
+            for kind, number, flags in _entries(file)
+        )
+
+
+def _entries(file: BinaryIO) -> Iterator[tuple[int, int, int]]:
+    """The kind, the compute capability and the flags of each piece of code."""
+    at, end = _section(file)
+    while at < end:
+        magic, header, size = _read(file, at, "<I2xHQ")
+        if magic != _MAGIC:  # padding between two
+            at += 8
+            continue
+        entry, at = at + header, at + header + size
+        while entry < at:
+            kind, header, size, capability, flags = _read(file, entry, "<H2xIQ12xI8xQ")
+            if kind in (_PTX, _CUBIN):
+                yield kind, capability, flags
+            entry += header + size
+
+
+def _section(file: BinaryIO) -> tuple[int, int]:
+    """Where the fat binaries start and end in a 64-bit ELF file."""
+    table, size, count, names = _read(file, 0x28, "<Q10xHHH")
+    sections = [_read(file, table + n * size, "<I20xQQ") for n in range(count)]
+    for name, start, length in sections:
+        file.seek(sections[names][1] + name)
+        if file.read(len(_SECTION)) == _SECTION:
+            return start, start + length
+    return 0, 0
+
+
+def _read(file: BinaryIO, at: int, layout: str) -> tuple[int, ...]:
+    file.seek(at)
+    return struct.unpack(layout, file.read(struct.calcsize(layout)))

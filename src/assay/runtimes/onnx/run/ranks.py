@@ -19,7 +19,7 @@ import onnxruntime as ort
 from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError, describe
 from assay.processes import python_running
-from assay.runtimes.onnx.run.on_device import DeviceSession
+from assay.runtimes.onnx.run.shared import DeviceSession
 from assay.session import Logits, Rows, Session, SessionSettings
 
 
@@ -48,7 +48,7 @@ class RankedSession(Session):
             own = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(ranks)}
             link = self._start(meeting | own)
             device = kind if kind == "cpu" else f"{kind}:{first + rank}"
-            link.send((folder, replace(settings, device=device), rank))
+            link.send((folder, replace(settings, device=device), rank, ranks))
         self.processes = [child.pid for child in self._children]
         self._described: dict[str, str] = self._replies() | {"tensor_parallel": str(ranks)}
 
@@ -107,8 +107,8 @@ def _end(children: list[subprocess.Popen[bytes]]) -> None:
 def main(descriptor: str) -> None:
     link = Connection(int(descriptor))
     try:
-        folder, settings, rank = link.recv()
-        session = DeviceSession(folder, settings, rank)
+        folder, settings, rank, ranks = link.recv()
+        session = DeviceSession(folder, settings, rank, ranks)
         link.send(session.describe())
         while True:
             logits = session._run(*link.recv())

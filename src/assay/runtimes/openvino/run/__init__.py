@@ -1,24 +1,32 @@
-"""Open an OpenVINO variant with the kind of attention that its settings ask for."""
+"""Run an OpenVINO variant, with the kind of attention that its settings ask for."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from assay.artifact import read_manifest
+import numpy as np
+import openvino as ov
+
 from assay.config.devices import kind_of
 from assay.errors import AssayError
 from assay.model import read_outline
 from assay.model.architecture import Architecture
 from assay.model.outline import Outline
-from assay.runtimes import profiling
-from assay.runtimes.openvino.graph import pin_frequencies
-from assay.runtimes.openvino.run.compiler import Compiler, require_device
+from assay.records import VariantManifest
+from assay.runtimes.openvino.graph import KEPT, gather_kept, pin_frequencies
+from assay.runtimes.openvino.run.compiler import (
+    FUSED_CACHE,
+    Compiler,
+    count_kernels,
+    require_device,
+)
 from assay.runtimes.openvino.run.paged import PagedSession
-from assay.runtimes.openvino.run.stateful import StatefulSession
-from assay.runtimes.profiling import Span, Step, timed
+from assay.runtimes.padding import Integers, LeftPaddedSession
 from assay.runtimes.rolling import RollingSession
-from assay.session import Session, SessionSettings
+from assay.session import BaseProfiler, Logits, Session, SessionSettings, Span, Step, timed
 
 _PAGED_HEAD_MULTIPLE = 16
 
@@ -27,7 +35,7 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
     chosen, model = settings.chosen, read_outline(folder)
     if settings.device != "cpu":
         require_device(settings.device)
-    if "static" in read_manifest(folder)["settings"]:
+    if VariantManifest.read(folder).settings.static:
         return StaticSession(folder, settings)
     if kind_of(settings.device) == "npu":
         raise AssayError("an NPU needs fixed shapes. Use a variant with static: true.")
@@ -44,13 +52,68 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
 
 
 def _lack_for_paging(model: Outline) -> str | None:
-    if not isinstance(model, Architecture):
+    if not model.can.page_attention:
         return "a family that is built directly"
+    assert isinstance(model, Architecture)
     if model.head_dim % _PAGED_HEAD_MULTIPLE:
         return f"a head size that is a multiple of {_PAGED_HEAD_MULTIPLE}, not {model.head_dim}"
     if any(layer.attention.softcap for layer in model.layers):
         return "a model without attn_logit_softcapping"
     return None
+
+
+class StatefulSession(LeftPaddedSession):
+    """The model as it is stored and as optimum-intel runs it: the cache is the request's state."""
+
+    def __init__(self, compiler: Compiler, settings: SessionSettings, outline: Outline) -> None:
+        super().__init__(settings, outline)
+        if not self._steps:
+            gather_kept(compiler.model, axis=1)
+        self._compiled = compiler.compile(compiler.model)
+        self._described, self.load_times = compiler.described, compiler.times
+        self._inputs = {name for port in self._compiled.inputs for name in port.names}
+        self.request = self._compiled.create_infer_request()
+        asked = {settings.chosen.cache_precision, *settings.chosen.cache_halves.values()}
+        if asked - {None, self._described["inference_precision"]} and not self._fuses_cache:
+            raise AssayError(
+                "OpenVINO does not fuse this model's attention, and so would ignore the cache's "
+                "precision. Leave cache_precision out."
+            )
+
+    @cached_property
+    def _fuses_cache(self) -> bool:
+        return FUSED_CACHE in self.kernels()
+
+    def describe(self) -> dict[str, str]:
+        own = {"paged_attention": "false", "static_step": "false"}
+        if not self._fuses_cache:
+            own["cache_precision"] = self._described["inference_precision"]
+        return self._described | own
+
+    def kernels(self) -> dict[str, int]:
+        return count_kernels(self._compiled)
+
+    def _forward(self, tokens: Integers, mask: Integers, positions: Integers, keep: int) -> Logits:
+        batch, width = tokens.shape
+        known = {
+            "input_ids": tokens,
+            "attention_mask": mask,
+            "position_ids": positions,
+            "beam_idx": np.arange(batch, dtype=np.int32),
+            KEPT: np.arange(width - keep, width, dtype=np.int32),
+        }
+        inputs = {name: value for name, value in known.items() if name in self._inputs}
+        start = time.perf_counter()
+        logits = self.request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+        self._count_call(start)
+        return logits.astype(np.float32, copy=False)
+
+    def _clear_cache(self) -> None:
+        self.request.reset_state()
+
+    def _crop_cache(self, columns: int, cached: int) -> None:
+        for state in self.request.query_state():
+            state.state = ov.Tensor(np.ascontiguousarray(state.state.data[:, :, :columns]))
 
 
 class StaticSession(RollingSession):
@@ -69,7 +132,7 @@ class StaticSession(RollingSession):
         return list(native.infer(feed, share_inputs=True, share_outputs=True).values())
 
 
-class Profiler(profiling.Profiler):
+class Profiler(BaseProfiler):
     def __init__(self, session: Any) -> None:
         self._session = session
         # By compiled model, of which a session with a static step has two.

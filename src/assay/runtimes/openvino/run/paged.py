@@ -42,7 +42,7 @@ class PagedSession(Session):
         self._compiled = compiler.compile(compiler.model)
         self._static = settings.chosen.static_step
         if self._static is None:
-            self._static = compiler.manifest["size_bytes"] <= _STATIC_STEP_UP_TO_BYTES
+            self._static = compiler.manifest.size_bytes <= _STATIC_STEP_UP_TO_BYTES
         self._batch = 0
         self._step_request: Any = None
         self.request: Any = None  # the last that ran, for the profiler

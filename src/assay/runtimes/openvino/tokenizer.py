@@ -1,50 +1,61 @@
-"""The tokenizer as OpenVINO models, which OpenVINO GenAI needs beside the language model."""
+"""The tokenizer as OpenVINO models, which OpenVINO GenAI needs beside the language model.
+
+The process that checks them imports this module too, so the converter is imported where it is used.
+"""
 
 import json
 import shutil
+from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import openvino as ov
-from openvino_tokenizers import convert_tokenizer
-from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast
 
 from assay.config.text import without_folders
 from assay.errors import describe
-from assay.runtimes.openvino import interface, tokenizer_reader
+from assay.records import TokenizerCheck
 from assay.runtimes.tokenizer_check import (
-    Check,
+    Reader,
     Step,
     check_tokenizer,
+    fit_tokenizer,
     make_probes,
     pipeline_of,
     portable_template,
     restoring_spaces,
+    serve,
     split_on,
     steps_of,
+    withheld,
 )
 from assay.sources.original_tokenizers import byte_level
-from assay.sources.token_ids import TokenIds
+from assay.sources.token_ids import GENERATION_CONFIG, TokenIds
 
 LOADER = "OpenVINO GenAI"
-_FILES = (interface.TOKENIZER, interface.DETOKENIZER)
+IF_WITHHELD = "The folder has no tokenizer models, so a pipeline takes and gives token ids only"
+_FILES = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
 _UNKNOWN_PENALTY = 10  # how far below its rarest piece a Unigram scores an unknown character
 
 
-def write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> Check:
+def convert_tokenizer(source: Path, output: Path) -> None:
+    fit_tokenizer(source, _write_tokenizer, ("openvino", "openvino-tokenizers"), output)
+
+
+def _write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> TokenizerCheck:
     """Try the models in `trial`, a copy of the source's files, and keep them if they are right."""
     try:
         models = _converted(tokenizer, ids)
     except Exception as error:  # the converter raises whatever a step that it lacks runs into
         why = without_folders(describe(error))
-        return Check(LOADER, "withheld", None, f"cannot be made from this model's ({why:.200})")
+        return withheld(LOADER, f"cannot be made from this model's ({why:.200})")
     for model, name in zip(models, _FILES, strict=True):
         if not ids.ends:  # a pipeline would refuse to generate
             model.set_rt_info(ids.spare, "eos_token_id")
         ov.save_model(model, trial / name, compress_to_fp16=False)  # a Unigram's scores
     probes = make_probes(tokenizer, ids, ids.ends or [ids.spare])
-    check = check_tokenizer(LOADER, tokenizer_reader.__name__, trial, probes)
+    check = check_tokenizer(LOADER, __name__, trial, probes)
     for name in _FILES if check.status != "withheld" else ():
         for path in (trial / name, (trial / name).with_suffix(".bin")):
             shutil.move(path, folder / path.name)
@@ -52,8 +63,12 @@ def write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) ->
 
 
 def _converted(tokenizer: Any, ids: TokenIds) -> tuple[ov.Model, ov.Model]:
+    import openvino_tokenizers
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
     if not tokenizer.is_fast:
-        return convert_tokenizer(tokenizer, with_detokenizer=True)
+        return openvino_tokenizers.convert_tokenizer(tokenizer, with_detokenizer=True)
     tokens = {
         name: token
         for name in ("bos_token", "eos_token", "pad_token")
@@ -70,7 +85,7 @@ def _converted(tokenizer: Any, ids: TokenIds) -> tuple[ov.Model, ov.Model]:
             padding_side=tokenizer.padding_side,
             **tokens,
         )
-        return convert_tokenizer(rewritten, with_detokenizer=True)
+        return openvino_tokenizers.convert_tokenizer(rewritten, with_detokenizer=True)
 
     pipeline = _rewritten(pipeline_of(tokenizer))
     if pipeline["model"]["type"] != "Unigram":
@@ -147,3 +162,63 @@ def _on_bytes(pipeline: dict[str, Any]) -> dict[str, Any]:
         "model": pipeline["model"] | {"vocab": vocab, "byte_fallback": False},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
     }
+
+
+class _GenAI:
+    def __init__(self, library: Any) -> None:
+        self._library = library
+        self.version: str | None = library.__version__.partition("-")[0]
+
+    def load(self, folder: Path) -> None:
+        self._tokenizer = self._library.Tokenizer(folder)
+        self._config = self._library.GenerationConfig(folder / GENERATION_CONFIG)
+
+    def encode(self, text: str, with_start: bool = False) -> list[int]:
+        return (
+            self._tokenizer.encode(text, add_special_tokens=with_start).input_ids.data[0].tolist()
+        )
+
+    def encode_with_start(self, text: str) -> list[int]:
+        return self.encode(text, with_start=True)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+    def render(self, messages: list[dict[str, str]]) -> str:
+        return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+
+    def ends(self, _: None) -> list[int]:
+        """A pipeline takes the tokenizer's if the config has none."""
+        return sorted(self._config.stop_token_ids or [self._tokenizer.get_eos_token_id()])
+
+
+class _Plain:
+    """Without GenAI, OpenVINO itself still shows wrong ids and text."""
+
+    version: str | None = None
+
+    def load(self, folder: Path) -> None:
+        import openvino_tokenizers  # noqa: F401  (it registers its operators)
+
+        self._encoder, self._decoder = (
+            ov.Core().compile_model(folder / name, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+            for name in _FILES
+        )
+
+    def encode_with_start(self, text: str) -> list[int]:
+        return self._encoder([text])["input_ids"][0].tolist()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._decoder(np.array([ids]))[0][0])
+
+
+def _reader() -> Reader:
+    try:
+        return _GenAI(import_module("openvino_genai"))
+    except ImportError:
+        return _Plain()
+
+
+def main(*paths: str) -> None:
+    """The check's own process."""
+    serve(_reader, *paths)

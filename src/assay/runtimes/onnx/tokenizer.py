@@ -1,4 +1,8 @@
-"""The config and the tokenizer with which ONNX Runtime GenAI loads a variant's folder."""
+"""The tokenizer in a form that ONNX Runtime GenAI reads as transformers does.
+
+GenAI lays `tokenizer_module.json` over `tokenizer_config.json`, and transformers ignores it. So
+GenAI gets files of its own, and the source's stay as they are.
+"""
 
 import json
 from collections.abc import Sequence
@@ -8,12 +12,10 @@ from typing import Any
 
 from assay.artifact import GENAI_CONFIG, TOKENIZER_MODULE
 from assay.errors import AssayError
-from assay.model.architecture import Architecture
-from assay.runtimes.onnx import interface
+from assay.records import TokenizerCheck
 from assay.runtimes.tokenizer_check import (
-    SPACE,
-    Check,
     check_tokenizer,
+    fit_tokenizer,
     make_probes,
     pipeline_of,
     portable_template,
@@ -22,44 +24,25 @@ from assay.runtimes.tokenizer_check import (
     split_on,
     steps_of,
     with_trimming_done,
+    withheld,
 )
 from assay.sources import read_json, write_json
 from assay.sources.token_ids import TokenIds, inside
 
+LOADER = "ONNX Runtime GenAI"
+IF_WITHHELD = f"`{TOKENIZER_MODULE}` keeps it from loading"
+_SPACE = "\u2581"  # as SentencePiece writes it
+_VOCABULARY = "genai_tokenizer.json"
+_BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# GenAI prints the class that it does not know, once it has found some file for the vocabulary.
+_REFUSAL = {
+    "tokenizer_class": "withheld, since it differs from the model's. Use transformers' tokenizer",
+    "tiktoken_file": TOKENIZER_MODULE,
+}
 
-def genai_config(architecture: Architecture, source: Path, is_fused: bool) -> dict[str, Any]:
-    """With the ids that the source's configs name. `set_token_ids` adds the tokenizer's."""
-    decoder = {
-        "filename": interface.LAST_LOGITS_MODEL,
-        "session_options": {"provider_options": []},
-        "hidden_size": architecture.hidden_size,
-        "head_size": architecture.head_dim,
-        "num_attention_heads": architecture.heads,
-        "num_key_value_heads": architecture.kv_heads,
-        "num_hidden_layers": len(architecture.layers),
-        "inputs": {
-            "input_ids": interface.INPUT_IDS,
-            "attention_mask": interface.ATTENTION_MASK,
-            **({} if is_fused else {"position_ids": interface.POSITION_IDS}),
-            "past_key_names": interface.past("%d", "key"),
-            "past_value_names": interface.past("%d", "value"),
-        },
-        "outputs": {
-            "logits": interface.LOGITS,
-            "present_key_names": interface.present("%d", "key"),
-            "present_value_names": interface.present("%d", "value"),
-        },
-    }
-    return {
-        "model": {
-            "type": architecture.family.genai_type or architecture.model_type,
-            "vocab_size": architecture.vocabulary,
-            "context_length": architecture.context,
-            **genai_ids(TokenIds.read(source, architecture.vocabulary)),
-            "decoder": decoder,
-        },
-        "search": {"max_length": architecture.context, "past_present_share_buffer": is_fused},
-    }
+
+def prepare_tokenizer(source: Path, output: Path) -> None:
+    fit_tokenizer(source, _write_tokenizer, (), output)
 
 
 def genai_ids(ids: TokenIds) -> dict[str, Any]:
@@ -80,40 +63,23 @@ def set_token_ids(folder: Path, ids: TokenIds) -> None:
         raise AssayError(f"the {GENAI_CONFIG} beside the graph has no model. Repair or delete it.")
     ends = model.get("eos_token_id")
     is_right = {key: bool(inside(model.get(key), ids.vocabulary)) for key in wanted}
-    is_right["eos_token_id"] = (ends if isinstance(ends, list) else [ends]) == wanted[
-        "eos_token_id"
-    ]
+    is_right["eos_token_id"] = wanted["eos_token_id"] in (ends, [ends])
     if wrong := {key: value for key, value in wanted.items() if not is_right[key]}:
         write_json(folder / GENAI_CONFIG, config | {"model": model | wrong})
 
 
-# The tokenizer in a form that ONNX Runtime GenAI reads as transformers does.
-#
-# GenAI lays `tokenizer_module.json` over `tokenizer_config.json`, and transformers ignores it. So
-# GenAI gets files of its own, and the source's stay as they are.
-
-LOADER = "ONNX Runtime GenAI"
-_VOCABULARY = "genai_tokenizer.json"
-_BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-# GenAI prints the class that it does not know, once it has found some file for the vocabulary.
-_REFUSAL = {
-    "tokenizer_class": "withheld, since it differs from the model's. Use transformers' tokenizer",
-    "tiktoken_file": TOKENIZER_MODULE,
-}
-
-
-def write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> Check:
+def _write_tokenizer(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> TokenizerCheck:
     """Write what GenAI needs beside the source's files, of which `trial` holds a copy."""
     if tokenizer.is_fast:
         check = _fitted(tokenizer, ids, trial, folder)
     else:
-        check = Check(LOADER, "withheld", None, "cannot stand in for one written in Python")
+        check = withheld(LOADER, "cannot stand in for one written in Python")
     if check.status == "withheld":
         write_json(folder / TOKENIZER_MODULE, _REFUSAL)
     return check
 
 
-def _fitted(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> Check:
+def _fitted(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> TokenizerCheck:
     """Try the source's files as they are, and then GenAI's own."""
     stated = genai_ids(ids)
     model = {"type": "llama", "vocab_size": ids.vocabulary, "context_length": 1}
@@ -123,7 +89,7 @@ def _fitted(tokenizer: Any, ids: TokenIds, trial: Path, folder: Path) -> Check:
     if check.status == "checked":
         return check
     if fault := _lasting_fault(tokenizer):
-        return Check(LOADER, "withheld", check.version, fault)
+        return withheld(LOADER, fault, check.version)
     files = {TOKENIZER_MODULE: _settings(tokenizer), _VOCABULARY: _rewritten(tokenizer)}
     if check.status == "withheld":
         _write(files, trial)
@@ -177,7 +143,7 @@ def _rewritten(tokenizer: Any) -> dict[str, Any]:
     else:
         own = {
             "pre_tokenizer": {"type": "Split", "pattern": {"String": " "}},  # to GenAI, no split
-            "decoder": {"type": "Sequence", "decoders": [restoring_spaces(SPACE)]},
+            "decoder": {"type": "Sequence", "decoders": [restoring_spaces(_SPACE)]},
         }
     return pipeline | own | {"post_processor": None}
 
@@ -204,7 +170,7 @@ def _lasting_fault(tokenizer: Any) -> str | None:
         for step in steps
     ):
         return "adds and removes the space before a text in other places"
-    if unknown := [step["type"] for step in normalizers if step.get("content") != SPACE]:
+    if unknown := [step["type"] for step in normalizers if step.get("content") != _SPACE]:
         return f"leaves out the {unknown[0]} normalizer"
     if not pipeline["model"]["byte_fallback"] and all(s["type"] != "ByteLevel" for s in steps):
         return "has no id for an unknown character"

@@ -1,0 +1,60 @@
+"""What ONNX Runtime asks of a model's sizes, for its attention and for tensor parallelism."""
+
+import math
+from dataclasses import replace
+
+from assay.errors import AssayError
+from assay.model.architecture import Architecture, Layer
+from assay.model.rotary import Rotary
+
+_MULTIPLE = 16  # of a head's size, and of the part of it that turns
+_LEAST_GROUP = 16
+
+
+def turned_pairs(rotary: Rotary, head_dim: int) -> int:
+    """Interleaved pairs can be filled up with some that do not turn."""
+    if not rotary.interleaved:
+        return rotary.pairs
+    return min(rotary.pairs + -rotary.pairs % (_MULTIPLE // 2), head_dim // 2)
+
+
+def obstacle(architecture: Architecture) -> str | None:
+    """Why ONNX Runtime cannot run the model, to follow its name."""
+    head_dim = architecture.head_dim
+    turned = {2 * turned_pairs(layer.attention.rotary, head_dim) for layer in architecture.layers}
+    for name, size in [("a head size", head_dim), *(("a rotary size", n) for n in turned)]:
+        if size % _MULTIPLE:
+            return (
+                f"has {name} of {size}, and ONNX Runtime's attention "
+                f"needs a multiple of {_MULTIPLE}"
+            )
+    return None
+
+
+def share_of(whole: Architecture, ranks: int) -> Architecture:
+    """One rank's share: some heads of each attention, and some of each MLP's width.
+
+    A block's first projections are cut by outputs and its last by inputs, so the ranks' results add
+    up to the whole block's. Norms, the embedding and the head are on every rank.
+    """
+    inner = math.gcd(*(layer.down.inputs for layer in whole.layers))
+    fitting = [n for n in range(2, 65) if whole.kv_heads % n == inner % (n * _LEAST_GROUP) == 0]
+    if ranks not in fitting:
+        raise AssayError(
+            f"{ranks} ranks cannot share {whole.kv_heads} key heads, and an MLP of {inner} in "
+            f"multiples of {_LEAST_GROUP}. Use {' or '.join(map(str, [*fitting, 1]))}."
+        )
+
+    def cut(layer: Layer) -> Layer:
+        linears = {name: getattr(layer, name) for name in ("query", "key", "value", "gate", "up")}
+        firsts = {name: replace(m, outputs=m.outputs // ranks) for name, m in linears.items()}
+        output, down = (replace(m, inputs=m.inputs // ranks) for m in (layer.output, layer.down))
+        return replace(layer, output=output, down=down, **firsts)
+
+    heads, kv_heads = whole.heads // ranks, whole.kv_heads // ranks
+    return replace(whole, heads=heads, kv_heads=kv_heads, layers=tuple(map(cut, whole.layers)))
+
+
+def of_rank(file: str, rank: int | None) -> str:
+    """The name of a tensor-parallel shard's file."""
+    return file if rank is None else f"rank{rank}.{file}"
