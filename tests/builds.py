@@ -1,7 +1,11 @@
 """A model's artifacts, made by the stages on first use and without Snakemake."""
 
+import fcntl
+import hashlib
+import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +32,25 @@ from assay.stages.texts import sample_texts
 from assay.stages.user_texts import read_texts
 from assay.workflow.specs import SAMPLER
 
+from tiny import write_model
+
 BUILT = ["onnxruntime", "openvino"]
+# One for all the workers of a test run. A script that imports this module gets its own.
+RUN = Path(os.environ.get("ASSAY_TEST_RUN") or tempfile.mkdtemp(prefix="assay-builds-"))
+
+
+def once(output, stage, *arguments):
+    """`output`, which `stage` writes unless it is there. Another worker may be at it already."""
+    lock = RUN / f"{hashlib.sha256(os.fsencode(output)).hexdigest()}.lock"
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not output.exists():
+            try:
+                stage(*arguments, output)
+            except BaseException:
+                shutil.rmtree(output, ignore_errors=True)
+                raise
+    return output
 
 
 def load(folder, capacity=64, device="cpu", **chosen):
@@ -77,40 +99,46 @@ def exported_logits(builds, rows):
     return session.run(["logits"], feeds)[0]
 
 
+def shared_builds(name, **keys):
+    """Of the tiny model with these keys, which is written once in a test run."""
+    (root := RUN / name).mkdir(exist_ok=True)
+    return Builds(once(root / "model", partial(write_model, **keys)), root)
+
+
 class Builds:
+    """Tests share those of `builds_of`, across workers too. So change only a copy of an artifact."""
+
     def __init__(self, source, root):
         self.root = root
-        self.source = self._once("source", download, Model(source=str(source)))
+        self.source = self.once("source", download, Model(source=str(source)))
 
-    def _once(self, name, stage, *arguments):
-        if not (self.root / name).exists():
-            stage(*arguments, self.root / name)
-        return self.root / name
+    def once(self, name, stage, *arguments):
+        return once(self.root / name, stage, *arguments)
 
     def exported(self):
-        return self._once("exported", export_graph, self.source)
+        return self.once("exported", export_graph, self.source)
 
     def optimized(self):
-        return self._once("optimized", optimize_graph, self.exported())
+        return self.once("optimized", optimize_graph, self.exported())
 
     def tokenizer(self, runtime):
         if runtime == "openvino":
-            return self._once("openvino-tokenizer", convert_tokenizer, self.source)
-        return self._once("tokenizer", prepare_tokenizer, self.source)
+            return self.once("openvino-tokenizer", convert_tokenizer, self.source)
+        return self.once("tokenizer", prepare_tokenizer, self.source)
 
     def texts(self, purpose, samples=None):
         samples = samples or (32 if purpose == "calibration" else 4)
         build = self.optimized(), self.weights(SAMPLER)
         name = f"{purpose}-{samples}"
-        return self._once(name, sample_texts, self.source, *build, purpose, samples, 64, 1)
+        return self.once(name, sample_texts, self.source, *build, purpose, samples, 64, 1)
 
     def texts_from(self, file, samples, length):
         arguments = self.source, str(file), None, samples, length
-        return self._once(f"{file.stem}-{samples}", read_texts, *arguments)
+        return self.once(f"{file.stem}-{samples}", read_texts, *arguments)
 
     def reference(self, samples=4):
         texts = self.texts("parity", samples)
-        return self._once(f"reference-{samples}", write_reference, self.source, texts)
+        return self.once(f"reference-{samples}", write_reference, self.source, texts)
 
     def weights(self, recipe):
         if recipe is None:
@@ -118,8 +146,8 @@ class Builds:
         calibration = self.texts("calibration") if recipe.is_calibrated else None
         if recipe.start:
             start = self.weights(recipe.start)
-            return self._once(recipe.name, distill_weights, self.source, recipe, calibration, start)
-        return self._once(recipe.name, quantize, self.source, recipe, calibration, 2)
+            return self.once(recipe.name, distill_weights, self.source, recipe, calibration, start)
+        return self.once(recipe.name, quantize, self.source, recipe, calibration, 2)
 
     def variant(self, runtime, precision, weights=None, **keys):
         """`weights` stands in for the recipe's own."""
@@ -131,8 +159,8 @@ class Builds:
         name += "".join(f"-{size}" for _, size in variant.static or ())
         if variant.transform:
             name += "".join(f"-{value}" for value in variant.transform.settings.values())
-        inputs = self.inputs(variant, weights if variant.recipe else None)
-        return self._once(name, runtime_named(runtime).build, variant, inputs)
+        inputs = self.inputs(variant, None if weights == self.source else weights)
+        return self.once(name, runtime_named(runtime).build, variant, inputs)
 
     def inputs(self, variant, weights=None):
         """What its runtime builds it from."""
@@ -148,7 +176,7 @@ class Builds:
 
     def parity(self, folder, samples=4):
         arguments = folder, self.reference(samples), "cpu", 1, Settings()
-        return read_record(self._once(f"{folder.name}-{samples}.json", check_parity, *arguments))
+        return read_record(self.once(f"{folder.name}-{samples}.json", check_parity, *arguments))
 
     def breaches(self, session, precision):
         """What the default limits say about a session."""

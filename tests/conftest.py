@@ -1,3 +1,5 @@
+import os
+import tempfile
 from functools import cache
 from types import SimpleNamespace
 
@@ -8,6 +10,14 @@ from assay import gpus  # importing assay also turns the runtimes' telemetry off
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Workers inherit the folder in which `builds` keeps what they share."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="assay-builds-")
+        os.environ["ASSAY_TEST_RUN"] = os.path.realpath(folder.name)
+        config.add_cleanup(folder.cleanup)
 
 
 def pytest_runtest_setup(item):
@@ -36,19 +46,12 @@ def nvml(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def builds_of(tmp_path_factory):
-    from builds import Builds
-    from tiny import FAMILY_MODELS, MODELS, write_model
+def builds_of():
+    from builds import shared_builds
+    from tiny import FAMILY_MODELS, MODELS
     from traced import TRACED_MODELS
 
-    @cache
-    def make(name):
-        root = tmp_path_factory.mktemp(name)
-        return Builds(
-            write_model(root / "model", **(MODELS | FAMILY_MODELS | TRACED_MODELS)[name]), root
-        )
-
-    return make
+    return cache(lambda name: shared_builds(name, **(MODELS | FAMILY_MODELS | TRACED_MODELS)[name]))
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,9 @@
 """The faults that an exporter can have, put into a variant that is otherwise sound."""
 
 import shutil
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +15,7 @@ from assay.checkpoint import Checkpoint, CheckpointWriter
 from assay.config import Variant
 from assay.quantize.grid import Scheme
 from assay.quantize.rtn import rtn
+from assay.records import Manifest
 from assay.runtimes.onnx.build.graph import Builder, save
 
 
@@ -102,8 +105,8 @@ def _like(checkpoint, name, values):
 
 def _with_weights(builds, runtime, precision, label, edit):
     sound = builds.weights(Variant(runtime=runtime, precision=precision).recipe)
-    damaged = builds.root / f"{sound.name}-{label}"
-    if not damaged.exists():
+
+    def write(damaged):
         checkpoint = Checkpoint(sound)
         tensors = {
             name: checkpoint.quantized(name)
@@ -111,16 +114,16 @@ def _with_weights(builds, runtime, precision, label, edit):
             else checkpoint.stored(name)
             for name in checkpoint.architecture.shapes
         }
-        settings = artifact.read_manifest(sound)["settings"]
-        with artifact.create(damaged, "weights", settings=settings) as (folder, _):
+        with artifact.create(damaged, Manifest.read(sound)) as folder:
             writer = CheckpointWriter(folder, sound)
             writer.add_shard(tensors | edit(checkpoint))
             writer.close()
-    return builds.variant(runtime, precision, weights=damaged)
+
+    return builds.variant(runtime, precision, weights=builds.once(f"{sound.name}-{label}", write))
 
 
 def _copy(folder, label):
-    return shutil.copytree(folder, folder.with_name(f"{folder.name}-{label}"))
+    return shutil.copytree(folder, Path(tempfile.mkdtemp(dir=folder.parent), label))
 
 
 def _edit_openvino(folder, edit):

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -68,9 +70,9 @@ def adopt(builds, path, output, runtime="onnxruntime", precision="fp32"):
 
 
 def adopted(builds, maker):
-    made, output = builds.root / f"{maker}-made", builds.root / maker
-    if not output.exists():
-        made.mkdir()
-        MAKERS[maker](builds, made)
-        adopt(builds, made, output)
-    return output
+    def write(output):
+        with tempfile.TemporaryDirectory() as made:
+            MAKERS[maker](builds, Path(made))
+            adopt(builds, made, output)
+
+    return builds.once(maker, write)

@@ -98,7 +98,7 @@ def sized_transform(variant: Variant, source: Path) -> Transform:
 
 def _settings(variant: Variant, inputs: BuildInputs) -> dict[str, Any]:
     settings = variant.resolved | ({"path": name_of(variant.path)} if variant.path else {})
-    if inputs.weights:
+    if variant.recipe and inputs.weights:
         settings |= WeightsManifest.read(inputs.weights).settings.model_dump()
     if variant.transform:
         settings |= sized_transform(variant, inputs.source).settings
