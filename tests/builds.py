@@ -106,7 +106,7 @@ def shared_builds(name, **keys):
 
 
 class Builds:
-    """Tests share those of `builds_of`, across workers too. So change only a copy of an artifact."""
+    """All tests and workers share those of `builds_of`. So change only a copy of an artifact."""
 
     def __init__(self, source, root):
         self.root = root

@@ -123,7 +123,8 @@ def _with_weights(builds, runtime, precision, label, edit):
 
 
 def _copy(folder, label):
-    return shutil.copytree(folder, Path(tempfile.mkdtemp(dir=folder.parent), label))
+    own = Path(tempfile.mkdtemp(dir=folder.parent))
+    return shutil.copytree(folder, own / f"{folder.name}-{label}")
 
 
 def _edit_openvino(folder, edit):
