@@ -20,6 +20,7 @@ dependencies:
       - onnxscript==0.7.2
       - openvino==2026.4.1
       - openvino-tokenizers==2026.4.1.0
+      - pandas==3.1.2
       - peft==0.22.0
       - plotly==7.3.0
       - psutil==7.2.2

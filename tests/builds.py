@@ -181,6 +181,6 @@ class Builds:
     def breaches(self, session, precision):
         """What the default limits say about a session."""
         reference = self.reference()
-        measured = measure_parity(session, read_tokens(reference), np.load(reference / LOGITS))
-        print(measured["figures"])
-        return breaches(measured["figures"], DEFAULT_LIMITS[precision])
+        figures, _ = measure_parity(session, read_tokens(reference), np.load(reference / LOGITS))
+        print(figures)
+        return breaches(figures, DEFAULT_LIMITS[precision])

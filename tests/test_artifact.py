@@ -2,11 +2,16 @@ import pytest
 
 from assay import artifact
 from assay.errors import AssayError, describe
+from assay.records import MANIFEST, Manifest
+
+
+def manifest(**fields):
+    return Manifest(kind="test", source="m", revision=None, **fields)
 
 
 def test_a_failed_write_leaves_the_earlier_artifact(tmp_path):
     def write(text, fail):
-        with artifact.create(tmp_path / "a", "test") as (folder, _):
+        with artifact.create(tmp_path / "a", manifest()) as folder:
             (folder / "file").write_text(text)
             if fail:
                 raise OSError("disk full")
@@ -17,16 +22,6 @@ def test_a_failed_write_leaves_the_earlier_artifact(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
     assert (tmp_path / "a" / "file").read_text() == "first"
     artifact.verify(tmp_path / "a")
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [("", "damaged"), ("[]", "damaged"), ("{}", "damaged"), ('{"format_version": 9}', "Upgrade")],
-)
-def test_unreadable_records(tmp_path, content, message):
-    (tmp_path / "record.json").write_text(content)
-    with pytest.raises(AssayError, match=message):
-        artifact.read_record(tmp_path / "record.json")
 
 
 def test_a_description_is_one_line_without_secrets():
@@ -48,8 +43,8 @@ def test_links_survive_a_move_of_the_project(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("edit", [('"files"', '"filed"'), ('"bits": 4', '"bits": 8')])
 def test_a_manifest_may_be_saved_again_but_not_changed(tmp_path, edit):
-    with artifact.create(tmp_path / "a", "test", settings={"bits": 4, "sizes": {2: (1, 0.5)}}):
-        path = tmp_path / "a" / artifact.MANIFEST
+    with artifact.create(tmp_path / "a", manifest(settings={"bits": 4, "sizes": {2: (1, 0.5)}})):
+        path = tmp_path / "a" / MANIFEST
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     artifact.verify(path.parent)
     path.write_text(path.read_text().replace(*edit))

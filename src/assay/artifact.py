@@ -95,14 +95,14 @@ def _checksum(manifest: Record) -> str:
 
 
 def origin(folder: Path) -> Origin:
-    manifest = read_manifest(folder)
-    source, revision = manifest["source"], manifest["revision"]
+    manifest = Manifest.read(folder)
+    source, revision = manifest.source, manifest.revision
     return {"source": name_of(source) if revision is None else source, "revision": revision}
 
 
 def copy_files(artifact: Path, folder: Path) -> None:
     """All but its manifest."""
-    for name in read_manifest(artifact)["files"]:
+    for name in Manifest.read(artifact).files:
         shutil.copyfile(artifact / name, folder / name)
 
 
@@ -186,10 +186,9 @@ def verify(folder: Path, hashed_up_to: float = math.inf) -> None:
 
     Of a file with more bytes than `hashed_up_to`, only the size is compared.
     """
-    manifest = read_manifest(folder)
-    if manifest.get(_CHECKSUM) != _checksum(manifest):
+    if not Manifest.is_intact(folder):
         raise _changed(folder / MANIFEST)
-    for name, expected in manifest["files"].items():
+    for name, expected in Manifest.read(folder).files.items():
         if name in _EDITABLE:
             continue
         path = folder / name
@@ -198,10 +197,8 @@ def verify(folder: Path, hashed_up_to: float = math.inf) -> None:
                 f"{path} is a link to a file that is gone. Copy the folder with cp -RL from where "
                 "its links work, or run the workflow again, which rebuilds it."
             )
-        is_whole = path.is_file() and path.stat().st_size == expected["bytes"]
-        if not is_whole or (
-            expected["bytes"] <= hashed_up_to and _sha256(path) != expected["sha256"]
-        ):
+        is_whole = path.is_file() and path.stat().st_size == expected.bytes
+        if not is_whole or (expected.bytes <= hashed_up_to and _sha256(path) != expected.sha256):
             raise _changed(path)
 
 
@@ -226,14 +223,13 @@ def _line(row: Mapping[str, object], columns: Sequence[str]) -> str:
     # Some Pythons quote only the line breaks that are in the writer's terminator. So it has both,
     # or a carriage return in a cell would start a row with an unguarded cell.
     text = io.StringIO()
-    writer = csv.DictWriter(text, columns, lineterminator="\r\n")
-    writer.writerow({name: _cell(value) for name, value in row.items()})
+    csv.writer(text, lineterminator="\r\n").writerow(_cell(row.get(name)) for name in columns)
     return text.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _cell(value: object) -> object:
     if isinstance(value, float):
-        return f"{value:.5g}"
+        return None if math.isnan(value) else f"{value:.5g}"
     if isinstance(value, str) and (
         value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(_FORMULA_SIGNS)
     ):

@@ -17,6 +17,7 @@ from pydantic import (
     model_serializer,
 )
 
+from assay.config import Point
 from assay.config.text import with_names
 from assay.errors import AssayError
 
@@ -49,10 +50,14 @@ class Record(Fields):
         return cls._parse(_read_json(path), path)
 
     @classmethod
-    def outcome(cls, path: Path) -> "Self | FailedRecord":
-        """The file's record, or the one that its job left on failing."""
+    def outcome(cls, path: Path) -> "Self | FailedRecord | SkippedRecord":
+        """The file's record, or the one that its job left in place of it."""
         values = _read_json(path)
-        return FailedRecord._parse(values, path) if "error" in values else cls._parse(values, path)
+        if "error" in values:
+            return FailedRecord._parse(values, path)
+        if "skipped" in values:
+            return SkippedRecord._parse(values, path)
+        return cls._parse(values, path)
 
     def write(self, path: Path) -> None:
         _write_json(path, self._shareable())
@@ -74,6 +79,12 @@ class FailedRecord(Record):
     """Stands in the place of a result that could not be made."""
 
     error: str
+
+
+class SkippedRecord(Record):
+    """Stands in the place of a result that cannot be had here, through no fault."""
+
+    skipped: str
 
 
 class Origin(TypedDict):
@@ -254,10 +265,12 @@ class ParityRecord(Conditions, ModelRecord):
     text: TextSettings
     figures: ParityFigures
     paths: dict[str, dict[str, int | float]] = {}  # the figures of each way of feeding a session
-    kernels: dict[str, Any] = {}
+    kernels: dict[str, int] = {}
 
 
 class TimingFigures(Fields):
+    """Each is a column of the report, in this order."""
+
     decode_tokens_per_s: float
     decode_p90_tokens_per_s: float  # nine runs in ten are at least this fast
     decode_spread: float
@@ -281,30 +294,34 @@ class TimedRun(Fields):
     native_s: float = 0.0  # the part of `decode_s` that was spent in the runtime, if that is known
 
 
-class BenchmarkRecord(ModelRecord):
-    """Either `skipped`, or it has the rest."""
-
+class BenchmarkRecord(Conditions, ModelRecord):
     kind: str = "benchmark"
-    point: dict[str, Any]
-    skipped: str | None = None
-    figures: TimingFigures | None = None
-    samples: list[TimedRun] | None = None
+    point: Point
+    figures: TimingFigures
+    samples: list[TimedRun]
 
 
-class PromptAnswer(Fields):
-    """Either `skipped`, or it has the rest."""
+class ProfileManifest(Manifest, Conditions):
+    kind: str = "profile"
+    settings: dict[str, Any]  # the point's, and those that the config chose
 
+
+class AnsweredPrompt(Fields):
     prompt: str | list[dict[str, Any]]
-    skipped: str | None = None
-    text: str | None = None
-    finish: str | None = None
-    rolled: bool | None = None
+    text: str
+    finish: str
+    rolled: bool = False
+
+
+class SkippedPrompt(Fields):
+    prompt: str | list[dict[str, Any]]
+    skipped: str
 
 
 class AnswersRecord(ModelRecord):
     kind: str = "answers"
     new_tokens: int
-    answers: list[PromptAnswer]
+    answers: list[AnsweredPrompt | SkippedPrompt]
 
 
 def write_text(path: Path, text: str) -> None:

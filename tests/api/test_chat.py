@@ -126,6 +126,7 @@ def test_ctrl_c_keeps_the_partial_answer_and_the_cache(talker, ctrl_c):
 def test_ctrl_c_after_openvino_models_were_freed(talker):
     code = """
 import gc, os, signal, sys, assay
+sys.modules["torch"] = None  # which transformers would import
 signal.signal(signal.SIGINT, lambda *_: print("handled"))
 models = [assay.load(sys.argv[1], threads=1) for _ in range(2)]
 while models:

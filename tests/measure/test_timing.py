@@ -1,17 +1,17 @@
+import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from assay.artifact import read_manifest, read_record
 from assay.config import Point, Settings
 from assay.errors import AssayError
 from assay.measure import timing
 from assay.measure.memory import least_bytes
-from assay.measure.timing import Run, benchmark, summarize, time_runs, time_trial
-from assay.measure.trial import Trial
-from assay.measure.worker import in_fresh_process
+from assay.measure.timing import benchmark, summarize, time_runs, time_trial
+from assay.measure.trial import Trial, in_fresh_process
+from assay.records import BenchmarkRecord, SkippedRecord, TimedRun, VariantManifest
 from assay.session import Session, SessionSettings
 
 import foreign
@@ -46,15 +46,18 @@ class Clocked(Session):
 def test_the_clock_covers_the_prompt_then_the_tokens_after_the_first(monkeypatch):
     session = Clocked()
     monkeypatch.setattr(timing.time, "perf_counter", lambda: session.now)
+    monkeypatch.setattr(timing.gc, "collect", int)  # slow in a process that holds torch
     runs = time_runs(session, POINT, [[0] * 7] * 3)
     assert [(run.first_token_s, run.decode_s) for run in runs] == [(7, 4)] * 4
-    assert summarize(runs, POINT)["python_percent"] == 25
+    assert summarize(runs, POINT).python_percent == 25
     assert session.calls == [(3, 7, 0, False), *((3, 1, n, False) for n in range(7, 11))] * 6
 
 
 def test_summary_figures():
-    runs = [Run(first, 12 / rate, 1.0) for first, rate in [(0.1, 30), (0.2, 20), (0.3, 10)]]
-    assert summarize(runs, POINT) == pytest.approx(
+    figures = [(0.1, 30), (0.2, 20), (0.3, 10)]
+    runs = [TimedRun(first_token_s=s, decode_s=12 / rate, cpu_s=1) for s, rate in figures]
+    assert summarize(runs[:1], POINT).decode_p90_tokens_per_s == 30
+    assert summarize(runs, POINT).model_dump() == pytest.approx(
         {
             "first_token_ms": 200,
             "first_token_p90_ms": 280,
@@ -69,17 +72,17 @@ def test_summary_figures():
 
 
 def test_a_point_keeps_its_samples_and_none_of_its_callers_memory(builds, tmp_path):
-    ballast = np.ones(600_000_000, np.uint8)
+    ballast = np.ones(300_000_000, np.uint8)
     benchmark(trial(builds.variant("onnxruntime", "int4")), tmp_path / "point.json")
-    record = read_record(tmp_path / "point.json")
-    assert len(record["samples"]) == POINT.runs
-    assert 0 < record["figures"]["peak_memory_mb"] < ballast.nbytes / 1e6
+    record = BenchmarkRecord.read(tmp_path / "point.json")
+    assert len(record.samples) == POINT.runs
+    assert 0 < record.figures.peak_memory_mb < ballast.nbytes / 1e6
 
 
 def test_a_point_past_the_context_is_skipped(builds, tmp_path):
     point = POINT.model_copy(update={"sequence": 125})
     benchmark(trial(builds.variant("onnxruntime", "int4"), point), tmp_path / "point.json")
-    assert "context of 128" in read_record(tmp_path / "point.json")["skipped"]
+    assert "context of 128" in SkippedRecord.read(tmp_path / "point.json").skipped
 
 
 @pytest.mark.parametrize(
@@ -107,30 +110,30 @@ def test_a_point_that_cannot_fit_in_memory_is_skipped(builds, tmp_path, runtime)
     is_ours = runtime not in foreign.MAKERS
     folder = builds.variant(runtime, "fp32") if is_ours else foreign.adopted(builds, runtime)
     benchmark(trial(folder, point), tmp_path / "point.json")
-    assert "GB, and this machine has" in read_record(tmp_path / "point.json")["skipped"]
+    assert "GB, and this machine has" in SkippedRecord.read(tmp_path / "point.json").skipped
 
 
 def test_the_least_memory_is_that_of_the_weights_and_the_cache(builds):
     folder, point = builds.variant("onnxruntime", "int4"), POINT.model_copy(update={"batch": 3})
     session = trial(folder, point).open(folder)
     session.feed([[0]] * 3)
-    expected = read_manifest(folder)["size_bytes"] + sum(one.nbytes for one in session._cache)
+    expected = VariantManifest.read(folder).size_bytes + sum(one.nbytes for one in session._cache)
     assert least_bytes(folder, point, Settings()) == expected
 
 
 def test_more_threads_than_cpus_are_skipped(builds, tmp_path):
     benchmark(trial(builds.variant("openvino", "int4"), threads=9999), tmp_path / "point.json")
-    assert "9999 threads exceed" in read_record(tmp_path / "point.json")["skipped"]
+    assert "9999 threads exceed" in SkippedRecord.read(tmp_path / "point.json").skipped
 
 
 @pytest.mark.parametrize("cached", [False, True])
 def test_openvino_loads_from_its_cache_only_when_asked(builds, tmp_path, cached):
     folder = builds.variant("openvino", "int4")
     benchmark(trial(folder, model_cache=cached, paged_attention=False), tmp_path / "p.json")
-    record = read_record(tmp_path / "p.json")
-    figures = record["figures"]
-    assert record["runtime_settings"]["model_cache"] == str(cached).lower()
-    assert 0 < figures["read_ms"] < figures["read_ms"] + figures["compile_ms"] < figures["load_ms"]
+    record = BenchmarkRecord.read(tmp_path / "p.json")
+    figures = record.figures
+    assert record.runtime_settings["model_cache"] == str(cached).lower()
+    assert 0 < figures.read_ms < figures.read_ms + figures.compile_ms < figures.load_ms
 
 
 def test_the_workers_error_reaches_its_caller(tmp_path):
@@ -147,17 +150,24 @@ def test_a_killed_worker_is_named(tmp_path, monkeypatch):
         in_fresh_process(time_trial, trial(tmp_path), tmp_path)
 
 
+def imported_by(code, *arguments):
+    """The modules of that Python, and those of the ones that it starts."""
+    code += "\nprint(*sys.modules)"
+    command = [sys.executable, "-c", code, *arguments]
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
+    every = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    return set(done.stdout.splitlines()[-1].split()), every
+
+
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
-def test_timing_an_artifact_imports_no_torch(builds, tmp_path, runtime):
-    arguments = [
-        timing.__name__,
-        "time_trial",
-        trial(builds.variant(runtime, "int4")).model_dump_json(),
-        tmp_path,
-    ]
-    code = "import sys, assay.measure.worker as worker; worker.main(*sys.argv[1:])"
-    command = [sys.executable, "-X", "importtime", "-c", code, *arguments]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
-    imported = {line.split("|")[-1].strip() for line in lines}
-    assert runtime in imported
-    assert not imported & {"torch", "transformers"}
+def test_only_the_timed_process_imports_a_runtime_and_no_torch(builds, tmp_path, runtime):
+    code = """
+import pathlib, sys
+from assay.measure import timing, trial
+timing.benchmark(trial.Trial.model_validate_json(sys.argv[1]), pathlib.Path(sys.argv[2]))"""
+    encoded = trial(builds.variant(runtime, "int4")).model_dump_json()
+    own, every = imported_by(code, encoded, tmp_path / "point.json")
+    assert runtime in every
+    assert not every & {"torch", "transformers"}
+    assert not own & {"numpy", runtime}

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from assay.report.tables import REPORT_COLUMNS
+from assay.report.tables import columns
 
 from cards import holds_a_path
 from project import Project
@@ -42,7 +42,7 @@ def test_the_first_run_fills_every_column(first):
     assert outcome.code == 0
     assert project.statuses() == project.statuses("summary")
     assert project.statuses() == [(name, "ok") for name in project.config["variants"]]
-    empty = {name for name in REPORT_COLUMNS if not project.rows()[-1][name]}
+    empty = {name for name in columns(with_grid=True) if not project.rows()[-1][name]}
     assert empty == {"reason", "revision", "gpu_memory_mb"}  # a folder has no revision
     assert project.rows()[0]["decode_speedup"] == "1"
 

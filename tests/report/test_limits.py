@@ -7,30 +7,29 @@ from assay.config import Config
 from assay.report.rows import breaches
 
 from builds import BUILT, Builds
+from sweeps import quality
 from tiny import shared, write_model
-
-SOUND = {"kl_mean": 0.0, "path_kl": 0.0, "max_logit_diff": 0.0, "top1_agreement": 1.0}
 
 
 def judged(figures, precision="int4", runtime="onnxruntime", model="m"):
     models = {"m": "a/b", "packed": {"source": "a/c", "reference": "m"}}
     config = Config(models=models, variants={"v": {"runtime": runtime, "precision": precision}})
-    return breaches(figures, config.limits_of(config.variants["v"], None, model))
+    return breaches(quality(**figures), config.limits_of(config.variants["v"], None, model))
 
 
 @pytest.mark.parametrize("model", ["m", "packed"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "int8", "int4"])
 def test_the_bounds_of_every_precision(precision, model):
     keys = precision, "pytorch" if precision == "bf16" else "onnxruntime", model
-    assert judged(SOUND | {"top1_agreement": 0.5}, *keys) == []
-    assert judged(SOUND | {"top1_agreement": 0.499}, *keys) == [
+    assert judged({"top1_agreement": 0.5}, *keys) == []
+    assert judged({"top1_agreement": 0.499}, *keys) == [
         "top1_agreement 0.499 is under its limit of 0.5"
     ]
-    assert judged(SOUND | {"kl_mean": 0.601}, *keys)[0].startswith("kl_mean 0.601 is over")
+    assert judged({"kl_mean": 0.601}, *keys)[0].startswith("kl_mean 0.601 is over")
 
 
 def test_int4_may_lose_up_to_the_bound():
-    assert judged(SOUND | {"kl_mean": 0.6}) == []
+    assert judged({"kl_mean": 0.6}) == []
 
 
 def with_outlier_columns(model):

@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from html import escape
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,8 @@ from assay.report.grid import subjects
 from assay.report.page import write_page
 from assay.report.terminal import short_version
 
-TORCH = {"runtime": "pytorch", "precision": "fp32", "kl": 0.0, "top1": 1.0}
+from sweeps import TORCH
+
 VARIANTS = {
     "torch": TORCH | {"rate": 9.0, "size": 400.0, "text": "It is Paris."},
     "quick": {"rate": lambda _, batch, sequence: 100.0 * batch, "text": "It is Lyon.", "gpu": 77.0},
@@ -104,6 +107,7 @@ def config(sweep):
     return sweep(VARIANTS, batch=(1, 4), sequence=(8, 64), prompts=["The capital?"])
 
 
+@pytest.mark.slow
 def test_the_page_opens_with_the_answer_and_draws_offline(browser, config):
     browser.show(config)
     assert browser.texts(".pick h3") == ["quick", "small", "torch"]
@@ -126,6 +130,7 @@ def test_the_page_opens_with_the_answer_and_draws_offline(browser, config):
     assert browser.plotted("size", "data[0].x") == [70, 100, 100]
 
 
+@pytest.mark.slow
 def test_the_table_sorts_by_number_from_the_keyboard_and_filters(browser, config):
     browser.show(config)
     header = "th[data-key=decode_tokens_per_s]"
@@ -140,6 +145,7 @@ def test_the_table_sorts_by_number_from_the_keyboard_and_filters(browser, config
     assert browser.column("variant") == ["lossy"] * 4
 
 
+@pytest.mark.slow
 def test_text_stays_text_and_fits_a_phone(browser, sweep):
     name, long = "<b>&lt;</script>", HOSTILE + "w" * 300
     variants = {name: {"hardware": long, "text": long + "\ud800"}, HOSTILE: {"hardware": long}}
@@ -163,6 +169,7 @@ def test_text_stays_text_and_fits_a_phone(browser, sweep):
     assert browser.requests() == [browser.current_url]
 
 
+@pytest.mark.slow
 def test_the_browser_refuses_a_script_that_is_not_ours(browser, sweep):
     browser.show(sweep({"only": {}}))
     assert len(browser.all("#frontier .point")) == 2  # the one row, and its ring
@@ -174,6 +181,7 @@ def test_the_browser_refuses_a_script_that_is_not_ours(browser, sweep):
     assert "Content Security Policy" in browser.get_log("browser")[0]["message"]
 
 
+@pytest.mark.slow
 def test_no_chart_mixes_hardware(browser, sweep):
     browser.show(sweep({"here": {}, "there": {"hardware": "CPU B", "rate": 500.0}}))
     assert len(browser.all("#answer .warning")) == 2
@@ -186,6 +194,7 @@ def test_no_chart_mixes_hardware(browser, sweep):
 
 
 @pytest.mark.parametrize("stages", [["parity"], ["manifest", "parity", "answers", "benchmark"]])
+@pytest.mark.slow
 def test_when_every_row_failed(browser, sweep, stages):
     config = sweep({"a": {}}, prompts=["Why?"])
     (subject,) = subjects(config)
@@ -196,6 +205,7 @@ def test_when_every_row_failed(browser, sweep, stages):
     assert browser.texts(".problems .reason") == ["it broke"]
 
 
+@pytest.mark.slow
 def test_a_failure_to_answer_is_among_the_failures(browser, sweep):
     config = sweep({"a": {}}, prompts=["Why?"])
     failures = {subjects(config)[0].answers: "it broke"}
@@ -204,6 +214,7 @@ def test_a_failure_to_answer_is_among_the_failures(browser, sweep):
     assert short_version(config, failures).endswith("1 variant failed to answer the prompts.")
 
 
+@pytest.mark.slow
 def test_many_rows_are_paged_and_all_there_without_scripts(browser, sweep):
     variants = {f"v{n}": {"rate": 10.0 + n, "kl": 0.01 * (n + 1)} for n in range(40)}
     config = sweep(variants | {"lossy": {"kl": 2.0}}, batch=(1, 2, 4))
@@ -220,6 +231,20 @@ def test_many_rows_are_paged_and_all_there_without_scripts(browser, sweep):
     assert not browser.one("#frontier").is_displayed()
 
 
-def test_importing_the_page_loads_no_library():
-    code = "import sys, assay.report.page; print({'plotly', 'jinja2', 'numpy'} & set(sys.modules))"
+def test_the_page_has_the_answer_and_keeps_text_as_text(sweep):
+    config = sweep(VARIANTS | {"odd": {"text": HOSTILE + "\ud800"}}, prompts=["The capital?"])
+    write_page(config, page := Path("report.html"), {subjects(config)[3].answers: "it \udcff"})
+    text = page.read_text(encoding="utf-8")
+    assert re.findall("<h3>(.*)</h3>", text) == ["quick", "small", "torch"]
+    assert "It is <mark>Lyon.</mark>" in text
+    assert "No answer: it ?" in text
+    assert f"{escape(HOSTILE)}?" in text
+    assert HOSTILE not in text
+
+
+def test_planning_and_counting_rows_load_no_library():
+    code = (
+        "import sys, assay.report.page, assay.report.tables, assay.report.terminal\n"
+        "print({'plotly', 'jinja2', 'numpy', 'pandas'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

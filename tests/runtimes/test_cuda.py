@@ -91,9 +91,9 @@ def test_a_gpu_that_shares_the_hosts_memory(builds, nvml, monkeypatch, tmp_path)
     point = Point(device="cuda", batch=1, sequence=8, new_tokens=4, warmup=0, runs=1)
     trial = Trial(variant=folder, point=point, cores=1)
     assert trial.obstacle() is None
-    assert "gpu_memory_mb" not in timing.time_trial(trial, tmp_path)["figures"]
+    assert timing.time_trial(trial, tmp_path).figures.gpu_memory_mb is None
     shared = f"Card 0, {psutil.virtual_memory().total / 1e9:.0f} GB; "
-    assert conditions(folder, "cuda", 1, {})["hardware"].startswith(shared)
+    assert conditions(folder, "cuda", 1, {}).hardware.startswith(shared)
 
 
 def library(path, pieces):

@@ -98,9 +98,9 @@ def test_a_point_records_its_gpu_and_what_it_added_there(builds, nvml, monkeypat
         return load(folder)
 
     monkeypatch.setattr(Trial, "open", opened)
-    assert timing.time_trial(trial(folder, "cuda:1"), tmp_path)["figures"]["gpu_memory_mb"] == 50
-    assert "gpu_memory_mb" not in timing.time_trial(trial(folder, "cpu"), tmp_path)["figures"]
-    assert conditions(folder, "cuda:1", 1, {})["hardware"].startswith("Card 1, 8 GB; ")
+    assert timing.time_trial(trial(folder, "cuda:1"), tmp_path).figures.gpu_memory_mb == 50
+    assert timing.time_trial(trial(folder, "cpu"), tmp_path).figures.gpu_memory_mb is None
+    assert conditions(folder, "cuda:1", 1, {}).hardware.startswith("Card 1, 8 GB; ")
     assert "and cuda has 8.0 GB" in trial(folder, "cuda", batch=10**6).obstacle()
 
 
@@ -147,4 +147,4 @@ def test_the_reference_and_a_timed_point_on_cuda(builds, tmp_path):
     ]
     np.testing.assert_allclose(*logits, atol=1e-3)
     point = trial(builds.variant("onnxruntime", "fp16"), "cuda")
-    assert timing.time_trial(point, tmp_path)["figures"]["gpu_memory_mb"] > 0
+    assert timing.time_trial(point, tmp_path).figures.gpu_memory_mb > 0

@@ -9,6 +9,7 @@ from assay.generate import Options
 from assay.generate.answering import Codec, Writer
 from assay.model import read_outline
 from assay.progress import track
+from assay.records import AnsweredPrompt, AnswersRecord, SkippedPrompt
 from assay.runtimes import open_session
 from assay.session import SessionSettings
 from assay.sources.documents import Document
@@ -36,26 +37,26 @@ def write_answers(
     writer = Writer(
         open_session(variant, SessionSettings(device, threads, capacity, chosen)), codec
     )
-    answers: list[artifact.Record] = []
+    answers: list[AnsweredPrompt | SkippedPrompt] = []
     for prompt, length in track(list(zip(prompts, lengths, strict=True)), "prompts"):
-        if isinstance(length, str):
-            answers.append({"prompt": prompt, "skipped": length})
+        if isinstance(length, SkippedPrompt):
+            answers.append(length)
             continue
-        (answer,) = writer.answer([writer.ask(prompt, options)])
-        kept = {name: getattr(answer, name) for name in ("text", "finish", "rolled")}
-        answers.append({"prompt": prompt, **kept})
-    record = {"kind": "answers", **artifact.origin(variant), "new_tokens": new_tokens}
-    artifact.write_record(output, record | {"answers": answers})
+        (got,) = writer.answer([writer.ask(prompt, options)])
+        answers.append(
+            AnsweredPrompt(prompt=prompt, text=got.text, finish=got.finish, rolled=got.rolled)
+        )
+    AnswersRecord(**artifact.origin(variant), new_tokens=new_tokens, answers=answers).write(output)
 
 
-def _length(codec: Codec, prompt: Document, context: int) -> int | str:
-    """Or why this model cannot be asked it."""
+def _length(codec: Codec, prompt: Document, context: int) -> int | SkippedPrompt:
     if not (isinstance(prompt, str) or codec.has_template):
-        return "it is a chat, and the model has no chat template."
-    try:
-        length = len(codec.encode(prompt, most=context))
-    except TooLongError:
-        return f"its tokens exceed the model's context of {context}."
-    if length > context:
-        return f"its {length} tokens exceed the model's context of {context}."
-    return length
+        why = "it is a chat, and the model has no chat template."
+    else:
+        try:
+            if (length := len(codec.encode(prompt, most=context))) <= context:
+                return length
+            why = f"its {length} tokens exceed the model's context of {context}."
+        except TooLongError:
+            why = f"its tokens exceed the model's context of {context}."
+    return SkippedPrompt(prompt=prompt, skipped=why)

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +14,37 @@ from assay.config import Settings
 from assay.errors import AssayError
 from assay.measure.trial import conditions
 from assay.progress import note, track
+from assay.records import ParityFigures, ParityRecord, ReferenceManifest
 from assay.runtimes import open_session
 from assay.session import Logits, Session, SessionSettings
 from assay.sources.samples import LOGITS, read_tokens
+
+_ROWS = 4  # samples on the cached path, and rows in the ragged batch
+_CACHED_STEPS = 24
+_RAGGED_STEPS = 12
+
+
+def check_parity(
+    variant: Path, reference: Path, device: str, threads: int, chosen: Settings, output: Path
+) -> None:
+    artifact.verify(variant)
+    artifact.verify(reference)
+    tokens = read_tokens(reference)
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = Path(scratch) if chosen.model_cache else None
+        settings = SessionSettings(device, threads, tokens.shape[1], chosen, cache)
+        if cache:
+            open_session(variant, settings)  # so that the model from the cache is the one checked
+        session = open_session(variant, settings)
+    figures, paths = measure_parity(session, tokens, np.load(reference / LOGITS, mmap_mode="r"))
+    ParityRecord(
+        **artifact.origin(variant),
+        text=ReferenceManifest.read(reference).settings,
+        figures=figures,
+        paths=paths,
+        kernels=session.kernels(),
+        **dict(conditions(variant, device, threads, session.describe())),
+    ).write(output)
 
 
 class Divergence:
@@ -48,7 +75,7 @@ class Divergence:
         if next_token is not None:
             self._extra_loss.append(float(log_p[next_token] - log_q[next_token]))
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self) -> dict[str, float]:
         figures = {
             "positions": len(self._kl),
             "kl_mean": float(np.mean(self._kl)),
@@ -69,11 +96,6 @@ def _log_softmax(logits: Logits) -> NDArray[np.float64]:
     return shifted
 
 
-_ROWS = 4  # samples on the cached path, and rows in the ragged batch
-_CACHED_STEPS = 24
-_RAGGED_STEPS = 12
-
-
 @dataclass(frozen=True)
 class _Pass:
     """A batch of prompts that is then continued one token at a time."""
@@ -87,8 +109,11 @@ class _Pass:
 
 def measure_parity(
     session: Session, tokens: NDArray[np.int64], reference: Logits
-) -> dict[str, Any]:
-    """`tokens` is `[samples, length]` and `reference` is `[samples, length, vocabulary]`."""
+) -> tuple[ParityFigures, dict[str, dict[str, float]]]:
+    """The figures of the whole, and of each path.
+
+    `tokens` is `[samples, length]` and `reference` is `[samples, length, vocabulary]`.
+    """
     rows: list[list[int]] = tokens.tolist()
     passes = _passes(*tokens.shape)
     revisited = {
@@ -126,7 +151,7 @@ def measure_parity(
         "kl_ragged": paths["ragged"]["kl_mean"],
         "path_kl": max(paths[name]["path_kl"] for name in passes),
     }
-    return {"figures": figures, "paths": paths}
+    return ParityFigures(**figures), paths
 
 
 def _passes(samples: int, length: int) -> dict[str, list[_Pass]]:
@@ -148,27 +173,3 @@ def _run(
         positions = batch.positions(step)
         fed = [rows[sample][at if step else 0 : at + 1] for sample, at in positions]
         yield from zip(positions, session.feed(fed), strict=True)
-
-
-def check_parity(
-    variant: Path, reference: Path, device: str, threads: int, chosen: Settings, output: Path
-) -> None:
-    artifact.verify(variant)
-    artifact.verify(reference)
-    tokens = read_tokens(reference)
-    with tempfile.TemporaryDirectory() as scratch:
-        cache = Path(scratch) if chosen.model_cache else None
-        settings = SessionSettings(device, threads, tokens.shape[1], chosen, cache)
-        if cache:
-            open_session(variant, settings)  # so that the model from the cache is the one checked
-        session = open_session(variant, settings)
-    measured = measure_parity(session, tokens, np.load(reference / LOGITS, mmap_mode="r"))
-    record = {
-        "kind": "parity",
-        **artifact.origin(variant),
-        "text": artifact.read_manifest(reference)["settings"],
-        **measured,
-        "kernels": session.kernels(),
-        **conditions(variant, device, threads, session.describe()),
-    }
-    artifact.write_record(output, record)

@@ -1,65 +1,44 @@
-"""One variant, with one set of runtime settings, at one grid point."""
+"""One variant, with one set of runtime settings, at one grid point, in a process of its own.
 
+That process holds nothing but the runtime and the model. The job that starts it imports neither,
+and no numpy.
+"""
+
+from __future__ import annotations
+
+import pickle
 import random
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from itertools import chain, cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from assay import artifact
-from assay.artifact import read_manifest, read_record
 from assay.config import Point, Settings
+from assay.errors import AssayError, KilledError, describe
 from assay.gpus import Gpu, gpus_of
 from assay.measure.machine import graphics_cards, hardware, logical_cpus, usable_memory_bytes
 from assay.measure.memory import least_bytes
 from assay.model import read_outline
+from assay.processes import python_running
+from assay.records import Conditions, PromptLines, VariantManifest
 from assay.runtimes import open_session, runtime_of
-from assay.session import Rows, Session, SessionSettings
 
+if TYPE_CHECKING:
+    from assay.session import Rows, Session
+
+Result = TypeVar("Result")
+
+LINES = "lines.json"  # in the prompts' artifact
 DEVICE_NAME = "device_name"  # among a session's settings, if its runtime knows
-
-
-def ranks_of(variant: Path) -> int:
-    return artifact.read_manifest(variant)["settings"].get("tensor_parallel", 1)
-
-
-def gpus_for(variant: Path, device: str) -> list[Gpu]:
-    return gpus_of(device, ranks_of(variant))
-
-
-def conditions(
-    variant: Path, device: str, threads: int, settings: dict[str, str]
-) -> dict[str, Any]:
-    settings = dict(settings)
-    names = [f"{g.name}, {g.total_bytes / 1e9:.0f} GB" for g in gpus_for(variant, device)]
-    names += [settings.pop(DEVICE_NAME)] if DEVICE_NAME in settings else []
-    if device != "cpu" and not names:
-        names = graphics_cards()
-    return {
-        "runtime_settings": settings,
-        "threads": threads,
-        "hardware": hardware(names),
-        "versions": artifact.versions(runtime_of(variant).libraries),
-    }
-
-
-LINES = "lines.json"  # a text's tokens, line by line, and the tokens that start a prompt
-
-
-def prompts_for(point: Point, vocabulary: int, text: Path | None) -> list[list[int]]:
-    """Row `n` starts at line `n` of the text and reads on, round and round. No text: seeded ids."""
-    if text is None:
-        seeded = random.Random(0)
-        return [seeded.choices(range(vocabulary), k=point.sequence) for _ in range(point.batch)]
-    record = read_record(text / LINES)
-    rows = []
-    for row in range(point.batch):
-        lines = islice(cycle(record["lines"]), row, None)
-        rows.append(
-            list(islice(chain(record["start"], chain.from_iterable(lines)), point.sequence))
-        )
-    return rows
+_RESULT = "result.pickle"
 
 
 class Trial(BaseModel):
@@ -90,7 +69,7 @@ class Trial(BaseModel):
                 f"{point.sequence} prompt and {point.new_tokens} new tokens exceed the model's "
                 f"context of {context}."
             )
-        static = read_manifest(self.variant)["settings"].get("static")
+        static = VariantManifest.read(self.variant).settings.static
         if static and self._fed > static["context"]:
             return (
                 f"{point.sequence} prompt and {point.new_tokens} new tokens would roll the static "
@@ -114,6 +93,8 @@ class Trial(BaseModel):
 
     def open(self, scratch: Path, profile: bool = False) -> Session:
         """A session that has nothing left to compile."""
+        from assay.session import SessionSettings
+
         point = self.point
         settings = SessionSettings(
             point.device,
@@ -127,3 +108,86 @@ class Trial(BaseModel):
         session = open_session(self.variant, settings)
         session.prepare(point.batch, self._fed)
         return session
+
+
+def prompts_for(point: Point, vocabulary: int, text: Path | None) -> list[list[int]]:
+    """Row `n` starts at line `n` of the text and reads on, round and round. No text: seeded ids."""
+    if text is None:
+        seeded = random.Random(0)
+        return [seeded.choices(range(vocabulary), k=point.sequence) for _ in range(point.batch)]
+    tokens, rows = PromptLines.read(text / LINES), []
+    for row in range(point.batch):
+        lines = chain.from_iterable(islice(cycle(tokens.lines), row, None))
+        rows.append(list(islice(chain(tokens.start, lines), point.sequence)))
+    return rows
+
+
+def gpus_for(variant: Path, device: str) -> list[Gpu]:
+    return gpus_of(device, runtime_of(variant).gpus_of(variant))
+
+
+def conditions(variant: Path, device: str, threads: int, settings: dict[str, str]) -> Conditions:
+    settings = dict(settings)
+    names = [f"{g.name}, {g.total_bytes / 1e9:.0f} GB" for g in gpus_for(variant, device)]
+    names += [settings.pop(DEVICE_NAME)] if DEVICE_NAME in settings else []
+    if device != "cpu" and not names:
+        names = graphics_cards()
+    return Conditions(
+        runtime_settings=settings,
+        threads=threads,
+        hardware=hardware(names),
+        versions=artifact.versions(runtime_of(variant).libraries),
+    )
+
+
+@contextmanager
+def scratch_for(trial: Trial) -> Iterator[Path]:
+    """A new folder, with the compiled model in it if the trial is to load from a cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        if trial.settings.model_cache:
+            in_fresh_process(fill_cache, trial, Path(folder))
+        yield Path(folder)
+
+
+def fill_cache(trial: Trial, scratch: Path) -> None:
+    trial.open(scratch)
+
+
+def in_fresh_process(
+    task: Callable[[Trial, Path], Result],
+    trial: Trial,
+    scratch: Path,
+    watch: Callable[[int], None] | None = None,
+) -> Result:
+    """`watch` is called with the process's id, again and again, for as long as it runs."""
+    # multiprocessing would import the calling script again, and Snakemake with it.
+    arguments = [task.__module__, task.__name__, trial.model_dump_json(), str(scratch)]
+    written = scratch / _RESULT
+    written.unlink(missing_ok=True)
+    with subprocess.Popen(python_running(__name__, *arguments)) as process:
+        while watch and process.poll() is None:
+            watch(process.pid)
+    if not written.exists():
+        code = process.returncode
+        cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else "crashed"
+        raise (KilledError if code == -signal.SIGKILL else AssayError)(
+            f"the measured process {cause}. If memory ran out, use a smaller batch or sequence."
+        )
+    if isinstance(result := pickle.loads(written.read_bytes()), AssayError):
+        raise result
+    return result
+
+
+def main(module: str, task: str, encoded: str, scratch: str) -> None:
+    """Of the fresh process."""
+    written = Path(scratch, _RESULT)
+    try:
+        trial = Trial.model_validate_json(encoded)
+        import_module(runtime_of(trial.variant).session_module)  # which is not load time
+        result = getattr(import_module(module), task)(trial, Path(scratch))
+    except Exception as error:
+        written.write_bytes(pickle.dumps(AssayError(describe(error))))
+        if not isinstance(error, AssayError):
+            raise
+    else:
+        written.write_bytes(pickle.dumps(result))

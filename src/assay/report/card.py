@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from assay.artifact import CARD, origin, read_manifest, read_record
+from assay.artifact import CARD, origin
 from assay.config import Limits
-from assay.records import VariantManifest, write_text
+from assay.records import ParityFigures, ParityRecord, VariantManifest, write_text
 from assay.report.rows import breaches
 from assay.runtimes.card import QUALITY, code_span, title
 
@@ -31,23 +31,22 @@ def write_card(
     variant: Path, parities: Sequence[Path], limits: Mapping[str, Any], output: Path
 ) -> None:
     """The folder's card is rewritten, and `output` is a copy. `limits` are by the settings' id."""
-    records = {path: read_record(path) for path in parities}
-    text = records[parities[0]]["text"]
+    records = {path: ParityRecord.read(path) for path in parities}
+    text, manifest = records[parities[0]].text, VariantManifest.read(variant)
     rows = [
-        _row(path, record["figures"], Limits(**limits[path.stem]))
-        for path, record in records.items()
+        _row(path, record.figures, Limits(**limits[path.stem])) for path, record in records.items()
     ]
     section = _SECTION.format(
         heading=QUALITY,
-        tokens=text["samples"] * text["length"],
-        text=code_span(text["text"]),
-        size=read_manifest(variant)["size_bytes"] / 1e6,
+        tokens=text.tokens,
+        text=code_span(text.text),
+        size=manifest.size_bytes / 1e6,
         rows="\n".join(rows),
     )
     card = variant / CARD
     if not card.is_file():  # whoever deleted it wants none there
-        manifest = VariantManifest.read(variant).model_copy(update=origin(variant))
-        write_text(output, f"{title(manifest)}\n\n{section}")
+        heading = title(manifest.model_copy(update=origin(variant)))
+        write_text(output, f"{heading}\n\n{section}")
         return
     before, _, rest = card.read_text("utf-8", "replace").partition(f"\n{QUALITY}\n")
     later = re.search(r"\n#{1,2} .*", rest, re.DOTALL)  # sections that the user has added
@@ -55,7 +54,9 @@ def write_card(
         write_text(path, f"{before}\n{section}{later[0] if later else ''}")
 
 
-def _row(path: Path, figures: Mapping[str, float], limits: Limits) -> str:
+def _row(path: Path, figures: ParityFigures, limits: Limits) -> str:
     over = "; ".join(breaches(figures, limits))
     verdict = f"**Not met:** {over}" if over else "Met"
-    return _ROW.format(device=path.parent.name, settings=path.stem, verdict=verdict, **figures)
+    return _ROW.format(
+        device=path.parent.name, settings=path.stem, verdict=verdict, **dict(figures)
+    )

@@ -10,19 +10,35 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from assay import __version__
-from assay.artifact import Record
+from assay import __version__, report
 from assay.config import Config
 from assay.config.settings import DEFAULT
 from assay.errors import AssayError
-from assay.records import write_text
-from assay.report import ranking, wording
+from assay.records import (
+    AnsweredPrompt,
+    AnswersRecord,
+    SkippedPrompt,
+    TimingFigures,
+    write_text,
+)
+from assay.report import KL_FLOOR, GridPoint, divergence, number, percent, ranking
 from assay.report.grid import Subject, answering
-from assay.report.problems import problems, tally, unanswered, withheld_tokenizers
-from assay.report.ranking import Contender, Contest, GridPoint, contests, frontier
-from assay.report.rows import Failures, Row, load, report_rows
-from assay.report.wording import Answer, answer, divergence, number, percent
+from assay.report.ranking import Advice, Contender, Contest, advise, contests, frontier
+from assay.report.rows import (
+    Failures,
+    Missing,
+    load,
+    problems,
+    report_rows,
+    tally,
+    unanswered,
+    withheld_tokenizers,
+)
+from assay.runtimes import RUNTIMES, runtime_named
 from assay.sources.documents import Document, as_text, report_prompts
+
+ASSETS = Path(__file__).with_name("assets")
+_ENDINGS = {"length": "cut at the token limit", "context": "cut at the model's context"}
 
 
 @dataclass(frozen=True)
@@ -52,148 +68,32 @@ _COLUMNS = (
 )
 
 
-def columns(rows: list[Row]) -> list[Column]:
-    """Without those that say nothing."""
-    return [column for column in _COLUMNS if _informs(column, rows)]
-
-
-def _informs(column: Column, rows: list[Row]) -> bool:
-    values = {row.get(column.key) for row in rows} - {None}
-    if column.key in ("model", "device"):
-        return len(values) > 1
-    return bool(values) and (column.key != "settings" or values != {DEFAULT})
-
-
-def chart_data(answers: list[Answer]) -> dict[str, Any]:
-    timed = [answer for answer in answers if answer.contest.contenders]
-    return {"klFloor": ranking.KL_FLOOR, "contests": [_contest(answer) for answer in timed]}
-
-
-def _contest(answer: Answer) -> dict[str, Any]:
-    contest, picked = answer.contest, {pick.name for pick in answer.picks}
-    return {
-        "title": f"{contest.model} on {contest.device}",
-        "hardware": contest.hardware,
-        "isSplit": contest.is_split,
-        "points": contest.points,
-        "point": contest.points.index(contest.point),
-        "frontiers": [_frontier(contest, point) for point in contest.points],
-        "contenders": [
-            _contender(contender, contest.points) | {"isPicked": contender.name in picked}
-            for contender in contest.contenders
-        ],
-    }
-
-
-def _frontier(contest: Contest, point: GridPoint) -> list[list[str]]:
-    return [[c.name for c in (step.winner, *step.tied)] for step in frontier(contest, point)]
-
-
-def _contender(contender: Contender, points: list[GridPoint]) -> dict[str, Any]:
-    facts = contender.facts
-    is_checked = "kl_mean" in facts
-    return {
-        "name": contender.name,
-        "runtime": facts["runtime"],
-        "isEligible": contender.is_eligible,
-        "remark": {"ok": "", "over_limit": " (over limit)"}.get(facts["status"], " (unchecked)"),
-        "size": facts.get("size_mb"),
-        "kl": ranking.kl(facts).value if is_checked else None,
-        "klText": divergence(facts["kl_mean"]) if is_checked else None,
-        "timings": [_timing(contender.rows.get(point)) for point in points],
-    }
-
-
-def _timing(row: Row | None) -> dict[str, Any] | None:
-    if row is None:
-        return None
-    return {
-        "decode": [float(f"{value:.5g}") for value in astuple(ranking.decode(row))],
-        "firstToken": [float(f"{value:.5g}") for value in astuple(ranking.first_token(row))],
-        "memory": row.get("peak_memory_mb"),
-        "gpuMemory": row.get("gpu_memory_mb"),
-    }
-
-
-_ENDINGS = {"length": "cut at the token limit", "context": "cut at the model's context"}
-
-
 @dataclass(frozen=True)
 class Reply:
     subject: Subject
     text: str = ""
-    departure: str = ""  # the rest of the text, from where it differs from PyTorch's
+    departure: str = ""  # the rest of the text, from where it differs from the baseline's
     remark: str = ""
     problem: str = ""
-
-
-def replies(config: Config, failures: Failures) -> dict[str, dict[str, list[Reply]]]:
-    """By model, then by prompt."""
-    records: dict[str, list[tuple[Subject, Record | str]]] = defaultdict(list)
-    for subject in answering(config):
-        records[subject.model].append((subject, load(subject.answers, failures)))
-    prompts = report_prompts(config.answers)
-    return {
-        model: {as_text(prompt): _side_by_side(config, own, prompt) for prompt in prompts}
-        for model, own in records.items()
-    }
-
-
-def _side_by_side(
-    config: Config, records: list[tuple[Subject, Record | str]], prompt: Document
-) -> list[Reply]:
-    answers = [(subject, _answer(subject, record, prompt)) for subject, record in records]
-    originals = [
-        (subject, found["text"])
-        for subject, found in answers
-        if config.variants[subject.variant].runtime == "pytorch" and not isinstance(found, str)
-    ]
-    return [_reply(subject, found, next(iter(originals), None)) for subject, found in answers]
-
-
-def _answer(subject: Subject, record: Record | str, prompt: Document) -> Record | str:
-    if isinstance(record, str):
-        return record
-    stale = f"{subject.answers} has no answer to this prompt. Run the workflow again."
-    found = (one.get("skipped", one) for one in record["answers"] if one["prompt"] == prompt)
-    return next(found, stale)
-
-
-def _reply(subject: Subject, found: Record | str, original: tuple[Subject, str] | None) -> Reply:
-    if isinstance(found, str):
-        return Reply(subject, problem=found)
-    text, remarks = found["text"], [_ENDINGS.get(found["finish"], "")]
-    remarks += ["the static cache rolled, and lost the oldest text"] * found.get("rolled", False)
-    shared = len(text)
-    if original and original[0] is not subject:
-        pairs = zip(text, original[1], strict=False)
-        shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-        likeness = "same as" if text == original[1] else "differs from"
-        remarks.insert(0, f"{likeness} {original[0].variant}")
-    return Reply(subject, text[:shared], text[shared:], ", ".join(filter(None, remarks)))
-
-
-ASSETS = Path(__file__).with_name("assets")
 
 
 def write_page(config: Config, output: Path, failures: Failures | None = None) -> None:
     failures = failures or {}
     rows = report_rows(config, failures)
-    answers = [answer(contest) for contest in contests(config, rows, failures)]
-    charts = chart_data(answers)
+    advice = [advise(contest) for contest in contests(config, rows, failures)]
+    charts = _chart_data(advice)
     scripts = [_asset("table.js")]
     if charts["contests"]:
         scripts += [_plotly(), _asset("labels.js"), _asset("charts.js")]
-    hardware = list(dict.fromkeys(row["hardware"] for row in rows if "hardware" in row))
-    if len(hardware) > 1:
-        numbers = {name: number for number, name in enumerate(hardware, start=1)}
-        rows = [row | {"hardware_number": numbers.get(row.get("hardware"))} for row in rows]
+    hardware = list(dict.fromkeys(row.hardware for row in rows if row.hardware))
+    numbers = {name: n for n, name in enumerate(hardware, start=1) if len(hardware) > 1}
+    cells = [row.cells() | {"hardware_number": numbers.get(row.hardware or "")} for row in rows]
     page = _render(
         config=config,
-        answers=answers,
+        advice=advice,
         charts=charts,
-        rows=rows,
-        columns=columns(rows),
+        rows=cells,
+        columns=[column for column in _COLUMNS if _informs(column, cells)],
         hardware=hardware,
         replies=replies(config, failures),
         problems=unanswered(config, failures, rows) + problems(rows),
@@ -206,13 +106,121 @@ def write_page(config: Config, output: Path, failures: Failures | None = None) -
     write_text(output, page.encode(errors="replace").decode())  # JSON can hold half a character
 
 
+def _informs(column: Column, rows: list[dict[str, Any]]) -> bool:
+    values = {row.get(column.key) for row in rows} - {None}
+    if column.key in ("model", "device"):
+        return len(values) > 1
+    return bool(values) and (column.key != "settings" or values != {DEFAULT})
+
+
+def _chart_data(advice: list[Advice]) -> dict[str, Any]:
+    timed = [one for one in advice if one.contest.contenders]
+    return {"klFloor": KL_FLOOR, "contests": [_contest(one) for one in timed]}
+
+
+def _contest(advice: Advice) -> dict[str, Any]:
+    contest, picked = advice.contest, {pick.winner for pick in advice.picks}
+    return {
+        "title": f"{contest.model} on {contest.device}",
+        "hardware": contest.hardware,
+        "isSplit": contest.is_split,
+        "points": contest.points,
+        "point": contest.points.index(contest.point),
+        "frontiers": [_frontier(contest, point) for point in contest.points],
+        "contenders": [
+            _contender(contender, contest.points) | {"isPicked": contender in picked}
+            for contender in contest.contenders
+        ],
+    }
+
+
+def _frontier(contest: Contest, point: GridPoint) -> list[list[str]]:
+    return [[c.name for c in (step.winner, *step.tied)] for step in frontier(contest, point)]
+
+
+def _contender(contender: Contender, points: list[GridPoint]) -> dict[str, Any]:
+    facts = contender.facts
+    return {
+        "name": contender.name,
+        "shape": list(RUNTIMES).index(facts.runtime),
+        "isEligible": contender.is_eligible,
+        "remark": {"ok": "", "over_limit": " (over limit)"}.get(facts.status, " (unchecked)"),
+        "size": facts.size_mb,
+        "kl": contender.kl.value if facts.quality else None,
+        "klText": divergence(facts.quality.kl_mean) if facts.quality else None,
+        "timings": [_timing(contender.speeds.get(point)) for point in points],
+    }
+
+
+def _timing(speed: TimingFigures | None) -> dict[str, Any] | None:
+    if speed is None:
+        return None
+    return {
+        "decode": [float(f"{value:.5g}") for value in astuple(ranking.decode(speed))],
+        "firstToken": [float(f"{value:.5g}") for value in astuple(ranking.first_token(speed))],
+        "memory": speed.peak_memory_mb,
+        "gpuMemory": speed.gpu_memory_mb,
+    }
+
+
+def replies(config: Config, failures: Failures) -> dict[str, dict[str, list[Reply]]]:
+    """By model, then by prompt."""
+    records: dict[str, list[tuple[Subject, AnswersRecord | Missing]]] = defaultdict(list)
+    for subject in answering(config):
+        records[subject.model].append((subject, load(AnswersRecord, subject.answers, failures)))
+    prompts = report_prompts(config.answers)
+    return {
+        model: {as_text(prompt): _side_by_side(config, own, prompt) for prompt in prompts}
+        for model, own in records.items()
+    }
+
+
+def _side_by_side(
+    config: Config, records: list[tuple[Subject, AnswersRecord | Missing]], prompt: Document
+) -> list[Reply]:
+    answers = [(subject, _answer(subject, record, prompt)) for subject, record in records]
+    originals = [
+        (subject, found.text)
+        for subject, found in answers
+        if runtime_named(config.variants[subject.variant].runtime).is_baseline
+        if isinstance(found, AnsweredPrompt)
+    ]
+    return [_reply(subject, found, next(iter(originals), None)) for subject, found in answers]
+
+
+def _answer(
+    subject: Subject, record: AnswersRecord | Missing, prompt: Document
+) -> AnsweredPrompt | Missing:
+    if isinstance(record, Missing):
+        return record
+    stale = f"{subject.answers} has no answer to this prompt. Run the workflow again."
+    found = next((one for one in record.answers if one.prompt == prompt), Missing("error", stale))
+    return Missing("skipped", found.skipped) if isinstance(found, SkippedPrompt) else found
+
+
+def _reply(
+    subject: Subject, found: AnsweredPrompt | Missing, original: tuple[Subject, str] | None
+) -> Reply:
+    if isinstance(found, Missing):
+        return Reply(subject, problem=found.reason)
+    text, remarks = found.text, [_ENDINGS.get(found.finish, "")]
+    remarks += ["the static cache rolled, and lost the oldest text"] * found.rolled
+    shared = len(text)
+    if original and original[0] is not subject:
+        pairs = zip(text, original[1], strict=False)
+        shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        likeness = "same as" if text == original[1] else "differs from"
+        remarks.insert(0, f"{likeness} {original[0].variant}")
+    return Reply(subject, text[:shared], text[shared:], ", ".join(filter(None, remarks)))
+
+
 def _render(**values: object) -> str:
-    import jinja2  # here, because the Snakefile imports this module in every job
+    import jinja2  # here, since planning imports this module
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.globals |= {"words": wording, "margin": ranking.MARGIN, "version": __version__}
+    environment.globals |= {"words": report, "margin": ranking.MARGIN, "version": __version__}
     return environment.from_string(_asset("page.html.jinja")).render(values)
 
 

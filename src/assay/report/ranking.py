@@ -1,4 +1,4 @@
-"""Which rows may be ranked against each other, and which wins. The page and the terminal say so."""
+"""Which rows may be ranked against each other, which wins, and that verdict in plain words."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -7,92 +7,25 @@ from functools import cached_property
 
 from assay.config import Config
 from assay.config.settings import DEFAULT
+from assay.records import ParityFigures, ParityRecord, TimingFigures
+from assay.report import (
+    KL_FLOOR,
+    GridPoint,
+    at,
+    count,
+    divergence,
+    limit,
+    name_of,
+    percent,
+    series,
+)
 from assay.report.grid import subjects
-from assay.report.rows import Failures, Row, load
-
-GridPoint = tuple[int, int]  # batch, sequence
-
-
-@dataclass(eq=False)
-class Contender:
-    """A variant with one choice of settings, and the points at which it was timed."""
-
-    name: str
-    kl_limit: float | None
-    parity_hardware: str | None
-    rows: dict[GridPoint, Row] = field(default_factory=dict)
-
-    @property
-    def facts(self) -> Row:
-        """A row, for what is the same at every point: status, size and quality."""
-        return next(iter(self.rows.values()))
-
-    @property
-    def is_eligible(self) -> bool:
-        return self.facts["status"] == "ok"
-
-
-@dataclass
-class Contest:
-    model: str
-    device: str
-    hardware: str | None  # None when nothing was timed
-    contenders: list[Contender]
-    is_split: bool  # this model and device has rows from other hardware too
-
-    @cached_property
-    def points(self) -> list[GridPoint]:
-        return sorted({point for contender in self.contenders for point in contender.rows})
-
-    @cached_property
-    def eligible(self) -> list[Contender]:
-        return [contender for contender in self.contenders if contender.is_eligible]
-
-    @cached_property
-    def point(self) -> GridPoint:
-        """Where the answer is decided: the smallest of the points that most contenders ran."""
-        ran = Counter(p for contender in self.eligible or self.contenders for p in contender.rows)
-        return min(ran, key=lambda point: (-ran[point], point))
-
-    def eligible_at(self, point: GridPoint) -> list[Contender]:
-        return [contender for contender in self.eligible if point in contender.rows]
-
-
-def contests(config: Config, rows: list[Row], failures: Failures) -> list[Contest]:
-    timed: dict[tuple[str, ...], list[Row]] = defaultdict(list)
-    for row in rows:
-        if "decode_tokens_per_s" in row:
-            timed[row["model"], row["variant"], row["device"], row["settings"]].append(row)
-    ways = Counter((s.model, s.variant, s.device) for s in subjects(config))
-    fields: dict[tuple[str, str], dict[str, list[Contender]]] = {}
-    for subject in subjects(config):
-        by_hardware = fields.setdefault((subject.model, subject.device), {})
-        key = subject.model, subject.variant, subject.device
-        name = name_of(subject.variant, subject.settings.id if ways[key] > 1 else DEFAULT)
-        limits = config.limits_of(config.variants[subject.variant], subject.settings, subject.model)
-        parity = load(subject.parity, failures)
-        checked_on = None if isinstance(parity, str) else parity["hardware"]
-        own: dict[str, Contender] = {}
-        for row in timed[*key, subject.settings.id]:
-            contender = own.setdefault(row["hardware"], Contender(name, limits.kl_mean, checked_on))
-            contender.rows[row["batch"], row["sequence"]] = row
-        for hardware, contender in own.items():
-            by_hardware.setdefault(hardware, []).append(contender)
-    found = []
-    for (model, device), by_hardware in fields.items():
-        found += [
-            Contest(model, device, hardware, contenders, is_split=len(by_hardware) > 1)
-            for hardware, contenders in by_hardware.items()
-        ] or [Contest(model, device, None, [], is_split=False)]
-    return found
-
-
-def name_of(variant: str, settings: str) -> str:
-    return variant if settings == DEFAULT else f"{variant} ({settings})"
-
+from assay.report.rows import Failures, Missing, Row, load
+from assay.runtimes import runtime_named
 
 MARGIN = 0.05  # drift between points, which the spread within a point does not show
-KL_FLOOR = 1e-8  # below it, a KL is the rounding of fp32
+LITTLE_KL = 0.02  # the default limit of int8
+_MOST_UPSETS = 2
 
 
 @dataclass(frozen=True)
@@ -115,27 +48,99 @@ def exact(value: float) -> Figure:
     return Figure(value, value, value)
 
 
-def decode(row: Row) -> Figure:
-    rate: float = row["decode_tokens_per_s"]
-    slow = row.get("decode_p90_tokens_per_s", rate)
-    return Figure(rate, slow, slow + row.get("decode_spread", 0) * rate)
+def decode(speed: TimingFigures) -> Figure:
+    rate, slow = speed.decode_tokens_per_s, speed.decode_p90_tokens_per_s
+    return Figure(rate, slow, slow + speed.decode_spread * rate)
 
 
-def first_token(row: Row) -> Figure:
-    ms: float = row["first_token_ms"]
-    slow = row.get("first_token_p90_ms", ms)
-    return Figure(ms, slow - row.get("first_token_spread", 0) * ms, slow)
+def first_token(speed: TimingFigures) -> Figure:
+    ms, slow = speed.first_token_ms, speed.first_token_p90_ms
+    return Figure(ms, slow - speed.first_token_spread * ms, slow)
 
 
-def size(row: Row) -> Figure:
-    return exact(row["size_mb"])
+@dataclass(eq=False)
+class Contender:
+    """A variant with one choice of settings, and the points at which it was timed."""
+
+    name: str
+    facts: Row  # for what is the same at every point: status, size and quality
+    kl_limit: float | None
+    parity_hardware: str | None
+    speeds: dict[GridPoint, TimingFigures] = field(default_factory=dict)
+
+    @property
+    def is_eligible(self) -> bool:
+        """If so, it has a size and a quality."""
+        return self.facts.status == "ok"
+
+    @property
+    def quality(self) -> ParityFigures:
+        assert self.facts.quality is not None
+        return self.facts.quality
+
+    @property
+    def size(self) -> Figure:
+        assert self.facts.size_mb is not None
+        return exact(self.facts.size_mb)
+
+    @property
+    def kl(self) -> Figure:
+        return exact(max(self.quality.kl_mean, KL_FLOOR))
 
 
-def kl(row: Row) -> Figure:
-    return exact(max(row["kl_mean"], KL_FLOOR))
+@dataclass
+class Contest:
+    model: str
+    device: str
+    hardware: str | None  # None when nothing was timed
+    contenders: list[Contender]
+    is_split: bool  # this model and device has rows from other hardware too
+
+    @cached_property
+    def points(self) -> list[GridPoint]:
+        return sorted({point for contender in self.contenders for point in contender.speeds})
+
+    @cached_property
+    def eligible(self) -> list[Contender]:
+        return [contender for contender in self.contenders if contender.is_eligible]
+
+    @cached_property
+    def point(self) -> GridPoint:
+        """Where the answer is decided: the smallest of the points that most contenders ran."""
+        ran = Counter(p for contender in self.eligible or self.contenders for p in contender.speeds)
+        return min(ran, key=lambda point: (-ran[point], point))
+
+    def eligible_at(self, point: GridPoint) -> list[Contender]:
+        return [contender for contender in self.eligible if point in contender.speeds]
 
 
-LITTLE_KL = 0.02  # the default limit of int8
+def contests(config: Config, rows: list[Row], failures: Failures) -> list[Contest]:
+    timed: dict[tuple[str, ...], list[tuple[Row, TimingFigures]]] = defaultdict(list)
+    for row in rows:
+        if row.speed:
+            timed[row.model, row.variant, row.device, row.settings].append((row, row.speed))
+    ways = Counter((s.model, s.variant, s.device) for s in subjects(config))
+    fields: dict[tuple[str, str], dict[str | None, list[Contender]]] = {}
+    for subject in subjects(config):
+        by_hardware = fields.setdefault((subject.model, subject.device), {})
+        key = subject.model, subject.variant, subject.device
+        name = name_of(subject.variant, subject.settings.id if ways[key] > 1 else DEFAULT)
+        limits = config.limits_of(config.variants[subject.variant], subject.settings, subject.model)
+        parity = load(ParityRecord, subject.parity, failures)
+        checked_on = None if isinstance(parity, Missing) else parity.hardware
+        own: dict[str | None, Contender] = {}
+        for row, speed in timed[*key, subject.settings.id]:
+            first = Contender(name, row, limits.kl_mean, checked_on)
+            own.setdefault(row.hardware, first).speeds[row.point] = speed
+        for hardware, contender in own.items():
+            by_hardware.setdefault(hardware, []).append(contender)
+    found = []
+    for (model, device), by_hardware in fields.items():
+        found += [
+            Contest(model, device, hardware, contenders, is_split=len(by_hardware) > 1)
+            for hardware, contenders in by_hardware.items()
+        ] or [Contest(model, device, None, [], is_split=False)]
+    return found
 
 
 @dataclass(frozen=True)
@@ -161,7 +166,7 @@ def judge(contest: Contest) -> Verdict | None:
     point = contest.point
     field = contest.eligible_at(point)
     fastest = _fastest(field, point)
-    close = [contender for contender in field if contender.facts["kl_mean"] <= LITTLE_KL]
+    close = [contender for contender in field if contender.quality.kl_mean <= LITTLE_KL]
     return Verdict(
         fastest,
         _smallest(contest.eligible, point),
@@ -180,40 +185,41 @@ def frontier(contest: Contest, point: GridPoint) -> list[Win]:
     field = contest.eligible_at(point)
     while field:
         win = _fastest(field, point)
-        loss = kl(win.winner.facts)
-        steps.append(Win(win.winner, [c for c in win.tied if kl(c.facts).ties(loss)]))
-        field = [c for c in field if kl(c.facts).value < loss.value and not kl(c.facts).ties(loss)]
+        loss = win.winner.kl
+        steps.append(Win(win.winner, [c for c in win.tied if c.kl.ties(loss)]))
+        field = [c for c in field if c.kl.value < loss.value and not c.kl.ties(loss)]
     return steps
 
 
 def baseline(contest: Contest, contender: Contender) -> Contender | None:
-    """The PyTorch row to hold `contender` against, with the same threads if there is one."""
-    found = [c for c in contest.eligible_at(contest.point) if c.facts["runtime"] == "pytorch"]
-    threads = contender.facts["threads"]
-    return min(found, key=lambda c: c.facts["threads"] != threads, default=None)
+    """The one to hold `contender` against, with the same threads if there is one."""
+    field = contest.eligible_at(contest.point)
+    found = [c for c in field if runtime_named(c.facts.runtime).is_baseline]
+    threads = contender.facts.threads
+    return min(found, key=lambda c: c.facts.threads != threads, default=None)
 
 
 def _fastest(field: list[Contender], point: GridPoint) -> Win:
-    figures = {contender: decode(contender.rows[point]) for contender in field}
+    figures = {contender: decode(contender.speeds[point]) for contender in field}
     return _win(sorted(field, key=lambda c: -figures[c].value), figures)
 
 
 def _first_to_answer(field: list[Contender], point: GridPoint) -> Win:
-    figures = {contender: first_token(contender.rows[point]) for contender in field}
+    figures = {contender: first_token(contender.speeds[point]) for contender in field}
     return _win(sorted(field, key=lambda c: figures[c].value), figures)
 
 
 def _smallest(field: list[Contender], point: GridPoint) -> Win:
-    def rate(row: Row | None) -> float:
-        return decode(row).value if row else 0.0
+    def rate(contender: Contender) -> float:
+        return decode(contender.speeds[point]).value if point in contender.speeds else 0.0
 
-    figures = {contender: size(contender.facts) for contender in field}
-    win = _win(sorted(field, key=lambda c: (figures[c].value, -rate(c.rows.get(point)))), figures)
+    figures = {contender: contender.size for contender in field}
+    win = _win(sorted(field, key=lambda c: (figures[c].value, -rate(c))), figures)
     # Settings do not change a variant's files, so a variant is named once.
     others: dict[str, Contender] = {}
     for contender in win.tied:
-        others.setdefault(contender.facts["variant"], contender)
-    others.pop(win.winner.facts["variant"], None)
+        others.setdefault(contender.facts.variant, contender)
+    others.pop(win.winner.facts.variant, None)
     return Win(win.winner, list(others.values()))
 
 
@@ -221,8 +227,8 @@ def _win(ranked: list[Contender], figures: Mapping[Contender, Figure]) -> Win:
     """Of those near the first, the one that loses least is put forward. A wide spread only ties."""
     best = figures[ranked[0]]
     near = [ranked[0], *(contender for contender in ranked if figures[contender].is_near(best))]
-    least = min((kl(contender.facts) for contender in near), key=lambda loss: loss.value)
-    winner = next(contender for contender in near if kl(contender.facts).ties(least))
+    least = min((contender.kl for contender in near), key=lambda loss: loss.value)
+    winner = next(contender for contender in near if contender.kl.ties(least))
     return Win(winner, [c for c in ranked if c is not winner and figures[c].ties(figures[winner])])
 
 
@@ -231,3 +237,165 @@ def _upsets(
 ) -> dict[GridPoint, Win]:
     wins = {p: race(field, p) for p in contest.points if (field := contest.eligible_at(p))}
     return {p: win for p, win in wins.items() if favourite not in (win.winner, *win.tied)}
+
+
+@dataclass(frozen=True)
+class Pick:
+    role: str  # fastest, smallest, both or faithful
+    title: str
+    winner: Contender
+    speed: TimingFigures | None  # if it was timed at the contest's point
+    ties: list[str]
+    loss: str
+    comparisons: dict[str, str]  # by the rival's name
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A contest's verdict, as the page and the terminal give it."""
+
+    contest: Contest
+    conditions: str
+    picks: list[Pick]
+    notes: list[str]
+
+
+def advise(contest: Contest) -> Advice:
+    if not contest.contenders:
+        return Advice(contest, "", [], ["No variant was timed, so there is no answer."])
+    threads = sorted({contender.facts.threads or 0 for contender in contest.contenders})
+    used = count(threads[0], "thread")
+    if len(threads) > 1:
+        used = f"{threads[0]} to {threads[-1]} threads"
+    conditions = f"{at(contest.point)}, {used}"
+    if (verdict := judge(contest)) is None:
+        none = "No variant passed its quality check, so there is no answer."
+        return Advice(contest, conditions, [], [none])
+    return Advice(contest, conditions, _picks(contest, verdict), _notes(contest, verdict))
+
+
+def _picks(contest: Contest, verdict: Verdict) -> list[Pick]:
+    fastest, smallest = verdict.fastest.winner, verdict.smallest.winner
+    in_speed, in_size = _tie("speed", verdict.fastest), _tie("size", verdict.smallest)
+    if fastest is smallest:
+        picks = [_pick(contest, "both", "Fastest and smallest", fastest, in_speed + in_size)]
+    else:
+        picks = [
+            _pick(contest, "fastest", "Fastest", fastest, in_speed, smallest),
+            _pick(contest, "smallest", "Smallest", smallest, in_size, fastest),
+        ]
+    if win := verdict.faithful:
+        title = f"Fastest with KL up to {LITTLE_KL}"
+        picks.append(_pick(contest, "faithful", title, win.winner, _tie("speed", win), fastest))
+    return picks
+
+
+def _pick(
+    contest: Contest,
+    role: str,
+    title: str,
+    winner: Contender,
+    tied: list[str],
+    rival: Contender | None = None,
+) -> Pick:
+    comparisons = {
+        other.name: _compared(winner, other, contest.point)
+        for other in (rival, baseline(contest, winner))
+        if other and other is not winner
+    }
+    speed = winner.speeds.get(contest.point)
+    return Pick(role, title, winner, speed, tied, _loss(winner), comparisons)
+
+
+def _tie(measure: str, win: Win) -> list[str]:
+    if not win.tied:
+        return []
+    loss = win.winner.kl
+    others = (contender.kl for contender in win.tied)
+    is_best = all(other.value > loss.value and not other.ties(loss) for other in others)
+    names = series(contender.name for contender in win.tied)
+    return [f"A tie in {measure} with {names}{'; this one loses less' if is_best else ''}."]
+
+
+def _loss(contender: Contender) -> str:
+    allowed = "no limit" if contender.kl_limit is None else f"limit {limit(contender.kl_limit)}"
+    loss = f"KL {divergence(contender.quality.kl_mean)}, {allowed}"
+    if (agreement := contender.quality.top1_agreement) == 1:
+        return f"Its top token is the fp32 model's at every position checked ({loss})."
+    share = percent(1 - agreement)
+    return f"Its top token differs from the fp32 model's at {share} of positions ({loss})."
+
+
+def _compared(one: Contender, other: Contender, point: GridPoint) -> str:
+    measures = {"size": (one.size, other.size)}
+    if (ours := one.speeds.get(point)) and (theirs := other.speeds.get(point)):
+        measures = {"speed": (decode(ours), decode(theirs))} | measures
+        if ours.peak_memory_mb and theirs.peak_memory_mb:
+            measures["memory"] = exact(ours.peak_memory_mb), exact(theirs.peak_memory_mb)
+        if ours.gpu_memory_mb and theirs.gpu_memory_mb:
+            measures["GPU memory"] = exact(ours.gpu_memory_mb), exact(theirs.gpu_memory_mb)
+    if other.kl.value > KL_FLOOR:  # a ratio to rounding noise means nothing
+        measures["KL"] = one.kl, other.kl
+    level = [noun for noun, (own, rival) in measures.items() if own.ties(rival)]
+    parts = [
+        _ratio(noun, own.value / rival.value)
+        for noun, (own, rival) in measures.items()
+        if noun not in level
+    ]
+    return ", ".join(parts + ([f"a tie in {series(level, most=5)}"] if level else []))
+
+
+def _ratio(noun: str, ratio: float) -> str:
+    if ratio >= 1.5:
+        return f"{ratio:,.{1 if ratio < 10 else 0}f}\u00d7 the {noun}"
+    if ratio < 0.1:
+        return f"1/{1 / ratio:,.0f} of the {noun}"
+    less, more = {
+        "speed": ("slower", "faster"),
+        "size": ("smaller", "larger"),
+        "KL": ("lower KL", "higher KL"),
+    }.get(noun, (f"less {noun}", f"more {noun}"))
+    return f"{abs(ratio - 1):.0%} {less if ratio < 1 else more}"
+
+
+def _notes(contest: Contest, verdict: Verdict) -> list[str]:
+    point = contest.point
+    notes = _upset_notes(contest, "Decoding", verdict.decode_upsets)
+    notes += _upset_notes(contest, "The first token", verdict.first_token_upsets)
+    best = decode(verdict.fastest.winner.speeds[point])
+    barred = [
+        contender.name
+        for contender in contest.contenders
+        if not contender.is_eligible and point in contender.speeds
+        if (rate := decode(contender.speeds[point])).value > best.value and not rate.ties(best)
+    ]
+    absent = [c.name for c in contest.eligible if point not in c.speeds]
+    away = [c.name for c in contest.eligible if c.parity_hardware != contest.hardware]
+    for opening, names in (
+        ("Faster, but without a passed quality check", barred),
+        (f"Not timed here at {at(point)}", absent),
+        ("Quality was checked on other hardware for", away),
+    ):
+        notes += [f"{opening}: {series(names)}."] if names else []
+    if verdict.fastest.winner.facts.runs == 1:
+        notes.append("One timed run shows no noise. Raise benchmark.runs to see it.")
+    return notes
+
+
+def _upset_notes(contest: Contest, what: str, wins: dict[GridPoint, Win]) -> list[str]:
+    points_of: dict[str, list[GridPoint]] = defaultdict(list)
+    for point, win in wins.items():
+        names = series((contender.name for contender in (win.winner, *win.tied)), most=2)
+        points_of[names + (" (a tie)" if win.tied else "")].append(point)
+    clauses = [f"with {names} {_where(contest, points)}" for names, points in points_of.items()]
+    if rest := sum(map(len, list(points_of.values())[_MOST_UPSETS:])):
+        clauses[_MOST_UPSETS:] = [f"with others at {count(rest, 'more point')}"]
+    return [f"{what} is fastest {'; '.join(clauses)}."] if clauses else []
+
+
+def _where(contest: Contest, points: list[GridPoint]) -> str:
+    if len(points) == len(contest.points) > 1:
+        return "at every point"
+    if len(points) > 2:
+        return f"at {at(points[0])} and {len(points) - 1} more points"
+    return " and ".join(f"at {at(point)}" for point in points)

@@ -1,122 +1,205 @@
-"""From the records on disk to the rows of the two tables."""
+"""From the records on disk to the rows of the two tables, and to what went wrong in them."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from assay.artifact import ERROR, Record, read_record
 from assay.config import Config, Limits
+from assay.config.settings import DEFAULT
 from assay.config.text import with_names, without_folders
 from assay.errors import AssayError
-from assay.report.grid import Subject, points, subjects
+from assay.records import (
+    AnswersRecord,
+    BenchmarkRecord,
+    Conditions,
+    FailedRecord,
+    Fields,
+    ParityFigures,
+    ParityRecord,
+    Record,
+    SkippedRecord,
+    TimingFigures,
+    TokenizerCheck,
+    VariantManifest,
+)
+from assay.report import GridPoint, at, count, name_of, series
+from assay.report.grid import Subject, answering, points, subjects
+
+Kind = TypeVar("Kind", bound=Record)
+Value = TypeVar("Value")
+PerPoint = Annotated[Value, "not in the summary"]
+Status = Literal["ok", "skipped", "over_limit", "error"]
+# Why each of these files was not made. One that lies on disk is from an earlier config.
+Failures = Mapping[Path, str]
+
+_WITHHELD = "withheld"
+_GRAVEST_FIRST: dict[Status, str] = {
+    "error": "failed",
+    "over_limit": "over a limit",
+    "skipped": "skipped",
+    "ok": "ok",
+}
 
 
-def breaches(figures: Mapping[str, float], limits: Limits) -> list[str]:
-    found = []
-    for name, limit in limits.model_dump(exclude_none=True).items():
-        is_floor = name == "top1_agreement"
-        if not (figures[name] >= limit if is_floor else figures[name] <= limit):
-            side = "under" if is_floor else "over"
-            found.append(f"{name} {figures[name]:.4g} is {side} its limit of {limit:g}")
+@dataclass(kw_only=True)
+class Row:
+    """Its fields are the tables' columns, in order. A record's figures give one column each."""
+
+    model: str
+    variant: str
+    runtime: str
+    precision: str
+    exporter: str | None
+    method: str | None
+    group_size: int | None = None
+    device: str
+    settings: str
+    batch: PerPoint[int] = 0
+    sequence: PerPoint[int] = 0
+    new_tokens: PerPoint[int] = 0
+    prompt: PerPoint[str] = ""
+    status: Status = "ok"
+    reason: str = ""
+    speed: PerPoint[TimingFigures | None] = None
+    runs: PerPoint[int | None] = None
+    size_mb: float | None = None
+    bits_per_weight: float | None = None
+    quality: ParityFigures | None = None
+    parity_model: str
+    parity_text: str | None = None
+    parity_tokens: int | None = None
+    compute: str | None = None
+    runtime_settings: str
+    threads: int | None
+    hardware: str | None = None
+    versions: str | None = None
+    source: str
+    revision: str | None = None
+    tokenizer: str | None = None
+
+    @property
+    def point(self) -> GridPoint:
+        return self.batch, self.sequence
+
+    def cells(self) -> dict[str, Any]:
+        """By column, without the empty ones."""
+        cells: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            cells |= dict(value) if isinstance(value, Fields) else {name: value}
+        return {name: value for name, value in cells.items() if value is not None}
+
+    def mark(self, status: Status, reason: str) -> None:
+        """The graver status stands, with both reasons."""
+        self.status = min(self.status, status, key=list(_GRAVEST_FIRST).index)
+        self.reason = "; ".join(dict.fromkeys(filter(None, (self.reason, reason))))
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Why there is no result."""
+
+    status: Status
+    reason: str
+
+
+def load(kind: type[Kind], path: Path, failures: Failures) -> Kind | Missing:
+    """The logs keep the folders that a reason leaves out."""
+    try:
+        found = FailedRecord(error=failures[path]) if path in failures else kind.outcome(path)
+    except AssayError as error:
+        found = FailedRecord(error=str(error))
+    if isinstance(found, FailedRecord):
+        return Missing("error", without_folders(found.error))
+    if isinstance(found, SkippedRecord):
+        return Missing("skipped", without_folders(found.skipped))
     return found
 
 
-Row = dict[str, Any]
-# Why each of these files was not made. One that lies on disk is from an earlier config.
-Failures = Mapping[Path, str]
-WITHHELD = "withheld"
-
-
-def load(path: Path, failures: Failures) -> Record | str:
-    """A record, or why there is none. The logs keep the folders that a reason leaves out."""
-    if path in failures:
-        return without_folders(failures[path])
-    try:
-        record = read_record(path)
-    except AssayError as error:
-        return without_folders(str(error))
-    return without_folders(record[ERROR]) if ERROR in record else record
-
-
 def summary_rows(config: Config, failures: Failures) -> list[Row]:
-    return [summary_row(config, subject, failures) for subject in subjects(config)]
+    return [_summary_row(config, subject, failures) for subject in subjects(config)]
 
 
 def report_rows(config: Config, failures: Failures) -> list[Row]:
-    rows = []
+    rows, grid = [], config.benchmark
     for subject in subjects(config):
-        summary = summary_row(config, subject, failures)
+        summary = _summary_row(config, subject, failures)
+        summary.new_tokens, summary.prompt = grid.new_tokens, Path(grid.prompt).name
         for batch, sequence in points(config):
-            point = {
-                "batch": batch,
-                "sequence": sequence,
-                "new_tokens": config.benchmark.new_tokens,
-                "prompt": Path(config.benchmark.prompt).name,
-            }
-            rows.append(_timed(summary | point, subject, failures))
-    _add_speedups(rows)
+            rows.append(row := replace(summary, batch=batch, sequence=sequence))
+            timing = load(BenchmarkRecord, subject.benchmark(batch, sequence), failures)
+            if isinstance(timing, Missing):
+                row.mark(timing.status, timing.reason)
+            else:
+                row.speed, row.runs = timing.figures, len(timing.samples)
+                _add_conditions(row, timing, subject)
     return rows
 
 
-def summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
-    variant, model = config.variants[subject.variant], config.models[subject.model]
-    row: Row = subject.names | {
-        "runtime": variant.runtime,
-        "precision": variant.precision,
-        "exporter": None if variant.route == "assay" else variant.route,
-        "method": variant.quantizer.method if variant.quantizer else None,
-        "source": model.name,
-        "parity_model": config.reference_of(subject.model),
-        "runtime_settings": _pairs(_asked(subject)),
-        "threads": subject.settings.threads,
-    }
-    if isinstance(manifest := load(subject.manifest, failures), str):
-        return row | {"status": "error", "reason": manifest}
-    row |= {
-        "revision": manifest["revision"],
-        "exporter": manifest.get("exporter"),
-        "method": manifest["settings"].get("method"),
-        "group_size": manifest["settings"].get("group_size"),
-        "size_mb": manifest["size_bytes"] / 1e6,
-        "bits_per_weight": manifest["size_bytes"] * 8 / manifest["parameters"],
-        "tokenizer": _tokenizer(manifest.get("tokenizer")),
-    }
-    if isinstance(parity := load(subject.parity, failures), str):
-        return row | {"status": "error", "reason": parity}
-    over = breaches(parity["figures"], config.limits_of(variant, subject.settings, subject.model))
-    return {
-        **row,
-        **_measured(parity, subject),
-        "parity_text": with_names(parity["text"]["text"]),
-        "parity_tokens": parity["text"]["samples"] * parity["text"]["length"],
-        "status": "over_limit" if over else "ok",
-        "reason": "; ".join(over),
-    }
+def breaches(figures: ParityFigures, limits: Limits) -> list[str]:
+    found = []
+    for name, limit in limits.model_dump(exclude_none=True).items():
+        value, is_floor = getattr(figures, name), name == "top1_agreement"
+        if not (value >= limit if is_floor else value <= limit):
+            side = "under" if is_floor else "over"
+            found.append(f"{name} {value:.4g} is {side} its limit of {limit:g}")
+    return found
 
 
-def _tokenizer(check: Record | None) -> str | None:
-    """Only a folder that a GenAI library loads has a check."""
-    if check is None or check["status"] != WITHHELD:
-        return check["status"] if check else None
+def _summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
+    variant = config.variants[subject.variant]
+    row = Row(
+        model=subject.model,
+        variant=subject.variant,
+        runtime=variant.runtime,
+        precision=variant.precision,
+        exporter=None if variant.route == "assay" else variant.route,
+        method=variant.quantizer.method if variant.quantizer else None,
+        device=subject.device,
+        settings=subject.settings.id,
+        parity_model=config.reference_of(subject.model),
+        runtime_settings=_pairs(_asked(subject)),
+        threads=subject.settings.threads,
+        source=config.models[subject.model].name,
+    )
+    if isinstance(built := load(VariantManifest, subject.manifest, failures), Missing):
+        row.mark(built.status, built.reason)
+        return row
+    row.revision, row.exporter = built.revision, built.exporter
+    row.method, row.group_size = built.settings.method, built.settings.group_size
+    row.size_mb = built.size_bytes / 1e6
+    row.bits_per_weight = built.size_bytes * 8 / built.parameters if built.parameters else None
+    row.tokenizer = _tokenizer(built.tokenizer) if built.tokenizer else None
+    if isinstance(parity := load(ParityRecord, subject.parity, failures), Missing):
+        row.mark(parity.status, parity.reason)
+        return row
+    row.quality = parity.figures
+    row.parity_text, row.parity_tokens = with_names(parity.text.text), parity.text.tokens
+    _add_conditions(row, parity, subject)
+    if over := breaches(parity.figures, config.limits_of(variant, subject.settings, subject.model)):
+        row.mark("over_limit", "; ".join(over))
+    return row
+
+
+def _tokenizer(check: TokenizerCheck) -> str:
+    if check.status != _WITHHELD:
+        return check.status
     return (
-        f"{WITHHELD}: the tokenizer of {check['loader']} {check['fault']}. "
+        f"{_WITHHELD}: the tokenizer of {check.loader} {check.fault}. "
         "Use transformers' tokenizer with it, as the variant's card says."
     )
 
 
-def _timed(row: Row, subject: Subject, failures: Failures) -> Row:
-    if isinstance(record := load(subject.benchmark(row["batch"], row["sequence"]), failures), str):
-        return _with_status(row, "error", record)
-    if "skipped" in record:
-        return _with_status(row, "skipped", without_folders(record["skipped"]))
-    return row | _measured(record, subject) | {"runs": len(record["samples"])}
-
-
-def _with_status(row: Row, status: str, reason: str) -> Row:
-    """The graver status stands, with both reasons."""
-    gravest = max(row["status"], status, key=("ok", "skipped", "over_limit", "error").index)
-    reasons = dict.fromkeys(filter(None, (row["reason"], reason)))
-    return row | {"status": gravest, "reason": "; ".join(reasons)}
+def _add_conditions(row: Row, measured: Conditions, subject: Subject) -> None:
+    # A parity record serves every value of the settings that change speed alone.
+    settings = measured.runtime_settings | _asked(subject)
+    if subject.settings.cache_halves:
+        settings["cache_precision"] = measured.runtime_settings["cache_precision"]
+    threads = settings.pop("threads", measured.threads)  # a runtime may use fewer than it is given
+    row.compute, row.threads = settings.pop("compute"), subject.settings.threads or int(threads)
+    row.runtime_settings = _pairs(settings)
+    row.hardware, row.versions = measured.hardware, _pairs(measured.versions)
 
 
 def _asked(subject: Subject) -> dict[str, str]:
@@ -127,37 +210,82 @@ def _asked(subject: Subject) -> dict[str, str]:
     )
 
 
-def _measured(record: Record, subject: Subject) -> Row:
-    # A parity record serves every value of the settings that change speed alone.
-    settings = record["runtime_settings"] | _asked(subject)
-    if subject.settings.cache_halves:
-        settings["cache_precision"] = record["runtime_settings"]["cache_precision"]
-    threads = settings.pop("threads", record["threads"])  # OpenVINO may use fewer than it is given
-    return {
-        **record["figures"],
-        "compute": settings.pop("compute"),
-        "runtime_settings": _pairs(settings),
-        "threads": subject.settings.threads or int(threads),
-        "hardware": record["hardware"],
-        "versions": _pairs(record["versions"]),
-    }
-
-
 def _pairs(values: Mapping[str, str]) -> str:
     return " ".join(f"{name}={with_names(value)}" for name, value in values.items())
 
 
-def _add_speedups(rows: list[Row]) -> None:
-    """Over the first PyTorch row that did the same work with the same hardware and threads."""
+@dataclass(frozen=True)
+class BadRow:
+    status: Status
+    line: str  # which row it is, and why
 
-    def conditions(row: Row) -> tuple[Any, ...]:
-        return tuple(
-            row[k] for k in ("model", "device", "batch", "sequence", "hardware", "threads")
+
+def bad_rows(config: Config, failures: Failures, with_grid: bool) -> list[BadRow]:
+    """Those that failed or are over a limit: of the report, or without the grid of the summary."""
+    return [
+        BadRow(
+            row.status,
+            f"{row.variant} of {row.model} on {row.device}"
+            + ("" if row.settings == DEFAULT else f" with {row.settings}")
+            + (f" at {at(row.point)}" if with_grid else "")
+            + f": {row.reason}",
         )
+        for row in (report_rows if with_grid else summary_rows)(config, failures)
+        if row.status in ("error", "over_limit")
+    ]
 
-    timed = [row for row in rows if "decode_tokens_per_s" in row]
-    baselines = {conditions(row): row for row in reversed(timed) if row["runtime"] == "pytorch"}
-    for row in timed:
-        if baseline := baselines.get(conditions(row)):
-            row["decode_speedup"] = row["decode_tokens_per_s"] / baseline["decode_tokens_per_s"]
-            row["first_token_speedup"] = baseline["first_token_ms"] / row["first_token_ms"]
+
+@dataclass(frozen=True)
+class Problem:
+    """One entry for the points that share a reason."""
+
+    status: Status
+    model: str
+    name: str
+    device: str
+    reason: str
+    where: str
+
+
+def problems(rows: list[Row]) -> list[Problem]:
+    grid = {row.point for row in rows}
+    points_of: dict[tuple[Status, str, str, str, str], list[GridPoint]] = defaultdict(list)
+    for row in rows:
+        if row.status != "ok":
+            name = name_of(row.variant, row.settings)
+            key = row.status, row.model, name, row.device, row.reason
+            points_of[key].append(row.point)
+    found = [
+        Problem(*key, "every point" if len(hit) == len(grid) else series(map(at, hit), comma="; "))
+        for key, hit in points_of.items()
+    ]
+    return sorted(found, key=lambda problem: list(_GRAVEST_FIRST).index(problem.status))
+
+
+def unanswered(config: Config, failures: Failures, rows: list[Row]) -> list[Problem]:
+    """The prompts have no row. A failure that a row tells of is not told again."""
+    reasons = {row.reason for row in rows if row.status == "error"}
+    return [
+        Problem("error", subject.model, subject.variant, subject.device, why.reason, "the prompts")
+        for subject in answering(config)
+        if isinstance(why := load(AnswersRecord, subject.answers, failures), Missing)
+        if not any(why.reason in reason for reason in reasons)
+    ]
+
+
+def withheld_tokenizers(rows: list[Row]) -> dict[tuple[str, str], list[str]]:
+    """The variants, by their model and the reason. Their rows are sound all the same."""
+    variants: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        status, _, reason = (row.tokenizer or "").partition(": ")
+        if status == _WITHHELD:
+            variants[row.model, reason][row.variant] = None
+    return {key: list(names) for key, names in variants.items()}
+
+
+def tally(rows: list[Row]) -> str:
+    """`36 rows: 32 ok, 4 failed`"""
+    counts = Counter(row.status for row in rows)
+    order = sorted(counts, key=lambda status: (status != "ok", list(_GRAVEST_FIRST).index(status)))
+    parts = [f"{counts[status]:,} {_GRAVEST_FIRST[status]}" for status in order]
+    return f"{count(len(rows), 'row')}: {', '.join(parts)}"

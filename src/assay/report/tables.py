@@ -1,76 +1,46 @@
 """The two CSV files. Their columns are public; docs/report.md defines each."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 from assay.artifact import write_csv
 from assay.config import Config
-from assay.report.rows import Failures, report_rows, summary_rows
+from assay.records import Fields
+from assay.report.rows import Failures, Row, report_rows, summary_rows
+from assay.runtimes import runtime_named
 
-_SUBJECT = (
-    "model",
-    "variant",
-    "runtime",
-    "precision",
-    "exporter",
-    "method",
-    "group_size",
-    "device",
-    "settings",
-)
-_POINT = ("batch", "sequence", "new_tokens", "prompt")
-_STATUS = ("status", "reason")
-_SPEED = (
-    "decode_tokens_per_s",
-    "decode_p90_tokens_per_s",
-    "decode_spread",
-    "decode_speedup",
-    "first_token_ms",
-    "first_token_p90_ms",
-    "first_token_spread",
-    "first_token_speedup",
-    "prompt_tokens_per_s",
-    "load_ms",
-    "read_ms",
-    "compile_ms",
-    "peak_memory_mb",
-    "gpu_memory_mb",
-    "cpu_percent",
-    "python_percent",
-    "runs",
-)
-_SIZE_AND_QUALITY = (
-    "size_mb",
-    "bits_per_weight",
-    "kl_mean",
-    "kl_p99",
-    "top1_agreement",
-    "perplexity_ratio",
-    "max_logit_diff",
-    "kl_cached",
-    "kl_ragged",
-    "path_kl",
-    "parity_model",
-    "parity_text",
-    "parity_tokens",
-)
-_CONDITIONS = (
-    "compute",
-    "runtime_settings",
-    "threads",
-    "hardware",
-    "versions",
-    "source",
-    "revision",
-    "tokenizer",
-)
+_SAME_WORK = ["model", "device", "batch", "sequence", "hardware", "threads"]
+# These compare two rows, so no row has them. Each comes after the column that it is listed under.
+_SPEEDUPS = {"decode_spread": ["decode_speedup"], "first_token_spread": ["first_token_speedup"]}
 
-SUMMARY_COLUMNS = (*_SUBJECT, *_STATUS, *_SIZE_AND_QUALITY, *_CONDITIONS)
-REPORT_COLUMNS = (*_SUBJECT, *_POINT, *_STATUS, *_SPEED, *_SIZE_AND_QUALITY, *_CONDITIONS)
+
+def columns(with_grid: bool) -> Iterator[str]:
+    for name, kind in get_type_hints(Row).items():
+        if with_grid or not hasattr(Row.__annotations__[name], "__metadata__"):  # not PerPoint
+            parts = [part.model_fields for part in get_args(kind) if _is_figures(part)]
+            for column in parts[0] if parts else [name]:
+                yield from (column, *_SPEEDUPS.get(column, ()))
+
+
+def _is_figures(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Fields)
 
 
 def write_summary(config: Config, output: Path, failures: Failures | None = None) -> None:
-    write_csv(summary_rows(config, failures or {}), SUMMARY_COLUMNS, output)
+    rows = [row.cells() for row in summary_rows(config, failures or {})]
+    write_csv(rows, list(columns(with_grid=False)), output)
 
 
 def write_report(config: Config, output: Path, failures: Failures | None = None) -> None:
-    write_csv(report_rows(config, failures or {}), REPORT_COLUMNS, output)
+    """A speedup is over the first baseline row that did the same work in the same conditions."""
+    import pandas as pd  # here, since planning imports this module
+
+    rows, names = report_rows(config, failures or {}), list(columns(with_grid=True))
+    table = pd.DataFrame([row.cells() for row in rows], columns=names, dtype=object)
+    is_baseline = [bool(row.speed) and runtime_named(row.runtime).is_baseline for row in rows]
+    baselines = table.loc[is_baseline].drop_duplicates(_SAME_WORK)
+    baseline = table[_SAME_WORK].merge(baselines, how="left", on=_SAME_WORK)
+    table["decode_speedup"] = table["decode_tokens_per_s"] / baseline["decode_tokens_per_s"]
+    table["first_token_speedup"] = baseline["first_token_ms"] / table["first_token_ms"]
+    write_csv(table.to_dict("records"), names, output)

@@ -3,10 +3,9 @@
 import unicodedata
 
 from assay.config import Config
-from assay.report.problems import Problem, problems, tally, unanswered
-from assay.report.ranking import contests
-from assay.report.rows import Failures, report_rows
-from assay.report.wording import Answer, Pick, answer, count, divergence, number, percent
+from assay.report import count, divergence, number, percent
+from assay.report.ranking import Advice, Pick, advise, contests
+from assay.report.rows import Failures, Problem, problems, report_rows, tally, unanswered
 
 
 def short_version(config: Config, failures: Failures) -> str:
@@ -15,7 +14,7 @@ def short_version(config: Config, failures: Failures) -> str:
     lines = [
         line
         for contest in contests(config, rows, failures)
-        for line in _lines(answer(contest), faults)
+        for line in _lines(advise(contest), faults)
     ]
     lines.append(f"{tally(rows)}.")
     if silent := unanswered(config, failures, rows):
@@ -23,14 +22,14 @@ def short_version(config: Config, failures: Failures) -> str:
     return "\n".join(map(_printable, lines))
 
 
-def _lines(found: Answer, faults: list[Problem]) -> list[str]:
+def _lines(found: Advice, faults: list[Problem]) -> list[str]:
     contest = found.contest
     place = contest.model, contest.device
     lines = [" on ".join(place) + (f" at {found.conditions}:" if found.conditions else ":")]
     if contest.is_split:
         lines.append(f"  Timed on different hardware. This ranks only: {contest.hardware}")
     for pick in found.picks:
-        lines.append(f"  {pick.title}: {pick.name} ({_figures(pick)})")
+        lines.append(f"  {pick.title}: {pick.winner.name} ({_figures(pick)})")
         lines += [f"    {tie}" for tie in pick.ties]
     if not found.picks:
         lines += [f"  {note}" for note in found.notes]
@@ -39,15 +38,10 @@ def _lines(found: Answer, faults: list[Problem]) -> list[str]:
 
 
 def _figures(pick: Pick) -> str:
-    row = pick.row
-    rate, agreement = row.get("decode_tokens_per_s"), row.get("top1_agreement")
-    parts = (
-        None if rate is None else f"{number(rate)} tokens/s",
-        f"{number(row['size_mb'])} MB",
-        f"KL {divergence(row['kl_mean'])}",
-        None if agreement is None else f"top-1 {percent(agreement)}",
-    )
-    return ", ".join(filter(None, parts))
+    quality, size = pick.winner.quality, pick.winner.size.value
+    rate = f"{number(pick.speed.decode_tokens_per_s)} tokens/s, " if pick.speed else ""
+    loss = f"KL {divergence(quality.kl_mean)}, top-1 {percent(quality.top1_agreement)}"
+    return f"{rate}{number(size)} MB, {loss}"
 
 
 def _printable(line: str) -> str:

@@ -69,6 +69,10 @@ class Runtime:
         """How many a session on cuda takes."""
         return variant.ranks
 
+    def gpus_of(self, folder: Path) -> int:
+        """As `gpus`, for a variant that is built."""
+        return 1
+
     def ready_made_files(self, variant: Variant) -> list[Path]:
         """The user's files that decide a variant with a `path`."""
         assert variant.path is not None

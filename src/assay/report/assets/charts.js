@@ -6,7 +6,7 @@
 
   // Paul Tol's muted colours and two of Okabe and Ito's. A marker's shape gives the runtime.
   const COLOURS = ["#332288", "#cc6677", "#117733", "#e69f00", "#56b4e9", "#882255", "#44aa99", "#999933", "#aa4499", "#555555"];
-  const SHAPES = { pytorch: ["square", "\u25a0", "\u25a1"], onnxruntime: ["circle", "\u25cf", "\u25cb"], openvino: ["diamond", "\u25c6", "\u25c7"] };
+  const SHAPES = [["square", "\u25a0", "\u25a1"], ["circle", "\u25cf", "\u25cb"], ["diamond", "\u25c6", "\u25c7"], ["triangle-up", "\u25b2", "\u25b3"]];
   const [INK, QUIET, GRID] = ["#17212b", "#566372", "#e9edf1"];
   const FONT = getComputedStyle(document.body).fontFamily;
   const MOST_LABELS = 30;
@@ -20,7 +20,7 @@
   const ranged = ([value, low, high], unit) => `${number(value)} ${unit} (${number(low)} to ${number(high)})`;
   const pointText = ([batch, sequence]) => `batch ${batch}, sequence ${sequence}`;
   const isNarrow = () => document.documentElement.clientWidth < 760;
-  const shape = (contender) => SHAPES[contender.runtime] ?? SHAPES.onnxruntime;
+  const shape = (contender) => SHAPES[contender.shape % SHAPES.length];
   const symbol = (contender) => shape(contender)[0] + (contender.isEligible ? "" : "-open");
   const title = (contender) => contender.name + contender.remark;
   const axis = (text, more) => ({

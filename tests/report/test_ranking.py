@@ -1,13 +1,12 @@
 import pytest
 
-from assay.report import wording
+from assay.report import number, percent, series
 from assay.report.grid import subjects
-from assay.report.ranking import contests, frontier, judge
+from assay.report.ranking import advise, contests, frontier, judge
 from assay.report.rows import report_rows
 from assay.report.terminal import short_version
-from assay.report.wording import answer
 
-TORCH = {"runtime": "pytorch", "precision": "fp32", "kl": 0.0, "top1": 1.0}
+from sweeps import TORCH
 
 
 def contests_of(config, failures=None):
@@ -32,8 +31,12 @@ def test_the_winners_and_what_each_gives_up(sweep):
             "close": {"rate": 60.0, "size": 140.0, "kl": 0.004, "precision": "int8"},
         }
     )
-    fastest, smallest, faithful = answer(only(config)).picks
-    assert (fastest.name, smallest.name, faithful.name) == ("quick", "small", "close")
+    fastest, smallest, faithful = advise(only(config)).picks
+    assert (fastest.winner.name, smallest.winner.name, faithful.winner.name) == (
+        "quick",
+        "small",
+        "close",
+    )
     assert fastest.comparisons == {
         "small": "25% faster, 25% larger, 50% lower KL, a tie in memory",
         "torch": "5.0\u00d7 the speed, 75% smaller, 50% less memory",
@@ -45,8 +48,10 @@ def test_the_winners_and_what_each_gives_up(sweep):
 
 def test_a_variant_over_its_own_limit_wins_nothing(sweep):
     strict = {"rate": 99.0, "size": 10.0, "limits": {"kl_mean": 0.1}}
-    found = answer(only(sweep({"strict": strict, "plain": {}})))
-    assert [(pick.title, pick.name) for pick in found.picks] == [("Fastest and smallest", "plain")]
+    found = advise(only(sweep({"strict": strict, "plain": {}})))
+    assert [(pick.title, pick.winner.name) for pick in found.picks] == [
+        ("Fastest and smallest", "plain")
+    ]
     assert found.notes == ["Faster, but without a passed quality check: strict."]
 
 
@@ -75,15 +80,15 @@ def test_the_ties_are_those_of_the_winner(sweep):
 
 def test_a_tie_goes_to_the_one_that_loses_least(sweep):
     config = sweep({"rtn": {"rate": 51.0, "size": 99.0, "kl": 0.4}, "gptq": {}})
-    (pick,) = answer(only(config)).picks
-    assert pick.name == "gptq"
+    (pick,) = advise(only(config)).picks
+    assert pick.winner.name == "gptq"
     assert pick.ties == [f"A tie in {m} with rtn; this one loses less." for m in ("speed", "size")]
 
 
 def test_a_wide_spread_does_not_make_a_slower_variant_the_fastest(sweep):
     config = sweep({"quick": {"rate": 100.0}, "noisy": {"rate": 70.0, "spread": 1.0, "kl": 0.1}})
-    fastest = answer(only(config)).picks[0]
-    assert (fastest.name, fastest.ties) == ("quick", ["A tie in speed with noisy."])
+    fastest = advise(only(config)).picks[0]
+    assert (fastest.winner.name, fastest.ties) == ("quick", ["A tie in speed with noisy."])
 
 
 def test_the_frontier_takes_no_noise_for_a_gain(sweep):
@@ -106,8 +111,11 @@ def test_the_frontier_takes_no_noise_for_a_gain(sweep):
 def test_other_winners_at_other_points_and_on_the_first_token(sweep):
     wide = {"rate": lambda _, batch, sequence: 40.0 * batch, "first": 10.0}
     config = sweep({"narrow": {}, "wide": wide}, batch=(4, 1))
-    found = answer(only(config))
-    assert (found.picks[0].name, found.conditions) == ("narrow", "batch 1, sequence 8, 2 threads")
+    found = advise(only(config))
+    assert (found.picks[0].winner.name, found.conditions) == (
+        "narrow",
+        "batch 1, sequence 8, 2 threads",
+    )
     assert found.notes == [
         "Decoding is fastest with wide at batch 4, sequence 8.",
         "The first token is fastest with wide at every point.",
@@ -124,7 +132,7 @@ def test_the_smallest_need_not_have_run_at_the_point(sweep):
     early = {"rate": lambda _, batch, sequence: 50.0 if sequence == 8 else None}
     late = {"rate": lambda _, batch, sequence: None if sequence == 8 else 90.0, "size": 10.0}
     config = sweep({"early": early, "late": late}, sequence=(8, 16))
-    found = answer(only(config))
+    found = advise(only(config))
     assert found.picks[1].comparisons == {"early": "90% smaller, a tie in KL"}
     assert "Not timed here at batch 1, sequence 8: late." in found.notes
     assert "Smallest: late (10.0 MB, KL 0.200" in short_version(config, {})
@@ -135,14 +143,14 @@ def test_a_sweep_is_named_by_its_settings_and_does_not_tie_with_itself_in_size(s
     config = sweep({"torch": TORCH | swept | {"size": 400.0}, "v": swept})
     verdict = judge(only(config))
     assert names(verdict.smallest) == ["v (threads-2)"]
-    assert list(answer(only(config)).picks[1].comparisons) == ["torch (threads-2)"]
+    assert list(advise(only(config)).picks[1].comparisons) == ["torch (threads-2)"]
 
 
 def test_nothing_is_ranked_across_hardware(sweep):
     there = {"rate": 500.0, "hardware": "CPU B", "checked_on": "CPU A"}
     config = sweep({"torch": TORCH, "there": there})
-    first, second = map(answer, contests_of(config))
-    assert [(a.contest.hardware, a.picks[0].name) for a in (first, second)] == [
+    first, second = map(advise, contests_of(config))
+    assert [(a.contest.hardware, a.picks[0].winner.name) for a in (first, second)] == [
         ("CPU A", "torch"),
         ("CPU B", "there"),
     ]
@@ -174,6 +182,6 @@ def test_without_an_answer_the_short_version_has_a_reason_and_no_control_charact
 
 
 def test_rounding_hides_no_loss():
-    assert [wording.percent(f) for f in (0, 1e-5, 0.99999, 1)] == ["0%", "0.1%", "99.9%", "100%"]
-    assert [wording.number(n) for n in (0, 0.5, 99.96, 1234.5)] == ["0", "0.500", "100", "1,234"]
-    assert wording.series("abcde") == "a, b, c and 2 more"
+    assert [percent(f) for f in (0, 1e-5, 0.99999, 1)] == ["0%", "0.1%", "99.9%", "100%"]
+    assert [number(n) for n in (0, 0.5, 99.96, 1234.5)] == ["0", "0.500", "100", "1,234"]
+    assert series("abcde") == "a, b, c and 2 more"
