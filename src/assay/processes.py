@@ -1,5 +1,6 @@
-"""Starting a module of this package in a new Python."""
+"""Starting a module of this package in a new Python, and keeping a process light."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -12,3 +13,14 @@ def python_running(module: str, *arguments: str) -> list[str]:
     code = f"import sys; sys.path.append(sys.argv[1]); import {module} as m; m.main(*sys.argv[2:])"
     place = str(Path(__file__).parent.parent)
     return [sys.executable, "-P", "-X", "faulthandler", "-c", code, place, *arguments]
+
+
+def spare_torch() -> None:
+    """For a process that will never need it. transformers spends seconds on any torch it finds."""
+    if "transformers" not in sys.modules:  # or it has found torch already, and counts on it
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def quiet_transformers() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -68,9 +68,7 @@ def test_a_file_of_prompts(folder, tmp_path, name, content, generated):
 
 
 @pytest.fixture
-def generated(folder, capsys, monkeypatch):
-    monkeypatch.setattr("assay.cli.generating.spare_torch", lambda _: None)
-
+def generated(folder, capsys):
     def run(path, *flags):
         code = main(["generate", str(folder), f"--prompts={path}", "--max-new-tokens=5", *flags])
         return capsys.readouterr()[code]

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import assay
 from assay.config import Config, Settings
 from assay.measure import answers
@@ -34,3 +37,21 @@ def test_the_cache_holds_what_is_fed_and_no_more(builds, tmp_path, monkeypatch):
     expected = assay.load(folder).generate(chat, assay.Options(max_new_tokens=8))
     assert (last.prompt, last.text, last.finish) == (chat, expected.text, "length")
     assert (capacities, "context of 128" in long.skipped) == ([11 + 7], True)
+
+
+def test_a_graph_is_checked_and_answers_without_torch(builds, tmp_path):
+    code = """
+import pathlib, sys
+from assay.config import Settings
+from assay.measure import answers, parity
+source, reference, output, *variants = map(pathlib.Path, sys.argv[1:])
+for variant in variants:
+    parity.check_parity(variant, reference, "cpu", 1, Settings(), output)
+assert not {"torch", "transformers"} & sys.modules.keys()
+for variant in variants:
+    answers.write_answers(variant, source, ["Hi"], 2, "cpu", 1, Settings(), output)
+assert sys.modules.get("torch") is None"""
+    variants = [builds.variant(runtime, "int4") for runtime in ("onnxruntime", "openvino")]
+    paths = builds.source, builds.reference(), tmp_path / "a.json", *variants
+    subprocess.run([sys.executable, "-c", code, *paths], check=True)
+    assert AnswersRecord.read(tmp_path / "a.json").answers[0].finish == "length"

@@ -1,12 +1,6 @@
 from entry import running
 
 with running(snakemake) as job:
-    from assay.api import spare_torch
-    from assay.sources.files import runs_own_code
-
-    if not runs_own_code(job.folder("source")):
-        spare_torch(job.folder("variant"))
-
     from assay.config import Settings
     from assay.config.sections import Answers
     from assay.measure.answers import write_answers

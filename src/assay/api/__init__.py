@@ -1,22 +1,12 @@
 """A variant with its tokenizer: text in, text out. docs/generating.md names what is public."""
 
 import os
-import sys
 from pathlib import Path
 
 from assay.errors import AssayError
 from assay.records import MANIFEST, Manifest, VariantManifest
-from assay.runtimes import runtime_named
 
 _SHOWN = 8
-
-
-def spare_torch(folder: Path) -> None:
-    """For a process that does nothing else. transformers spends seconds on any torch it finds."""
-    if runtime_named(variant_manifest(folder).settings.runtime).session_imports != "torch":
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def variant_manifest(folder: Path) -> VariantManifest:

@@ -11,10 +11,12 @@ from contextlib import suppress
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Any
 
-from assay.api import spare_torch, variant_manifest
+from assay.api import variant_manifest
 from assay.config.text import LONGEST_ROW, TOO_LONG, user_path
 from assay.errors import AssayError
 from assay.generate import Answer, Options
+from assay.processes import quiet_transformers, spare_torch
+from assay.runtimes import runtime_named
 from assay.sources.documents import PromptRow, read_prompts
 
 if TYPE_CHECKING:
@@ -152,7 +154,10 @@ def _as_utf8(stream: Any) -> None:
 
 
 def _load(parsed: Namespace) -> "Model":
-    spare_torch(user_path(parsed.folder))
+    runtime = runtime_named(variant_manifest(user_path(parsed.folder)).settings.runtime)
+    if runtime.session_imports != "torch":
+        spare_torch()
+    quiet_transformers()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     from assay.api.model import load
 

@@ -1,19 +1,25 @@
 """Have a variant answer the report's prompts, greedily."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from assay import artifact
 from assay.config import Settings
 from assay.generate import Options
-from assay.generate.answering import Codec, Writer
 from assay.model import read_outline
+from assay.processes import quiet_transformers, spare_torch
 from assay.progress import track
 from assay.records import AnsweredPrompt, AnswersRecord, SkippedPrompt
-from assay.runtimes import open_session
+from assay.runtimes import open_session, runtime_of
 from assay.session import SessionSettings
 from assay.sources.documents import Document
-from assay.sources.tokenizer import TooLongError
+from assay.sources.files import runs_own_code
+
+if TYPE_CHECKING:
+    from assay.generate.answering import Codec
 
 
 def write_answers(
@@ -27,6 +33,11 @@ def write_answers(
     output: Path,
 ) -> None:
     artifact.verify(variant)
+    if runtime_of(variant).session_imports != "torch" and not runs_own_code(source):
+        spare_torch()
+    quiet_transformers()
+    from assay.generate.answering import Codec, Writer  # only now, since it imports transformers
+
     codec, options = Codec(source, is_today=False), Options(max_new_tokens=new_tokens)
     context = read_outline(variant).context
     lengths = [_length(codec, prompt, context) for prompt in prompts]
@@ -50,6 +61,8 @@ def write_answers(
 
 
 def _length(codec: Codec, prompt: Document, context: int) -> int | SkippedPrompt:
+    from assay.sources.tokenizer import TooLongError
+
     if not (isinstance(prompt, str) or codec.has_template):
         why = "it is a chat, and the model has no chat template."
     else:
