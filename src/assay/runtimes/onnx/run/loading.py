@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import onnxruntime as ort
@@ -14,11 +14,13 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 from assay.config.base import suggest
 from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError
-from assay.gpus import Target, missing_code
 from assay.model.outline import Outline
 from assay.runtimes import interface
 from assay.runtimes.interface import ForeignGraph, GraphVariantManifest
 from assay.session import SessionSettings
+
+if TYPE_CHECKING:  # a variant runs on the CPU without NVML's package
+    from assay.gpus import Target
 
 PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -55,9 +57,11 @@ def require_device(device: str) -> None:
         raise AssayError(
             f"this build of ONNX Runtime has no {PROVIDERS[kind]}. {remedy}, or use the device cpu."
         )
-    has_library = kind == "cuda" and _CUDA_LIBRARY.exists()
-    if has_library and (why := missing_code("ONNX Runtime", targets(_CUDA_LIBRARY), device)):
-        raise AssayError(why)
+    if kind == "cuda" and _CUDA_LIBRARY.exists():
+        from assay.gpus import missing_code
+
+        if why := missing_code("ONNX Runtime", targets(_CUDA_LIBRARY), device):
+            raise AssayError(why)
 
 
 def providers_for(device: str, options: Any, cuda_graph: bool, fixed_shapes: bool) -> list[Any]:
@@ -199,11 +203,13 @@ def _is_config_key(name: str) -> bool:
 
 
 @cache
-def targets(library: Path) -> frozenset[Target]:
+def targets(library: Path) -> frozenset["Target"]:
     """The GPUs that a CUDA library has code for, from the headers of its fat binaries.
 
     ONNX Runtime does not say. Its provider starts on any GPU, and fails at the first kernel.
     """
+    from assay.gpus import Target
+
     with library.open("rb", buffering=0) as file:
         return frozenset(
             Target.of(number, kind == _PTX, "".join(s for f, s in _SUFFIXES.items() if flags & f))
