@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from functools import partial
@@ -19,6 +20,7 @@ from assay.checkpoint.pin import download
 from assay.config import Model, Settings, Variant
 from assay.config.variant import DEFAULT_LIMITS
 from assay.measure.parity import check_parity, measure_parity
+from assay.quantize import WeightInputs, write_weights
 from assay.reference import write_reference
 from assay.report.rows import breaches
 from assay.runtimes import BuildInputs, open_session, runtime_named
@@ -27,7 +29,6 @@ from assay.runtimes.onnx.tokenizer import prepare_tokenizer
 from assay.runtimes.openvino.tokenizer import convert_tokenizer
 from assay.session import SessionSettings
 from assay.sources.samples import LOGITS, read_tokens
-from assay.stages.quantize import distill_weights, quantize
 from assay.stages.texts import sample_texts
 from assay.stages.user_texts import read_texts
 from assay.workflow.specs import SAMPLER
@@ -144,19 +145,16 @@ class Builds:
         if recipe is None:
             return self.source
         calibration = self.texts("calibration") if recipe.is_calibrated else None
-        if recipe.start:
-            start = self.weights(recipe.start)
-            return self.once(recipe.name, distill_weights, self.source, recipe, calibration, start)
-        return self.once(recipe.name, quantize, self.source, recipe, calibration, 2)
+        start = recipe.start and self.weights(recipe.start)
+        inputs = WeightInputs(self.source, calibration, start, threads=2)
+        return self.once(recipe.name, write_weights, recipe, inputs)
 
     def variant(self, runtime, precision, weights=None, **keys):
         """`weights` stands in for the recipe's own."""
         variant = Variant(runtime=runtime, precision=precision, **keys)
         weights = weights or self.weights(variant.recipe)
-        name = f"{runtime}-{precision}-{variant.resolved_activations}-{weights.name}"
-        name += f"-{variant.ranks}ranks" * (variant.ranks > 1)
-        name += "-portable" * bool(variant.portable)
-        name += "".join(f"-{size}" for _, size in variant.static or ())
+        own = re.findall(r"\w+", str(sorted(variant.resolved_own.items())))
+        name = "-".join([runtime, precision, *own, weights.name])
         if variant.transform:
             name += "".join(f"-{value}" for value in variant.transform.settings.values())
         inputs = self.inputs(variant, None if weights == self.source else weights)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from assay.config import Config
+from assay.config import json_schema
 from assay.config.loading import load_config
 from assay.errors import AssayError
 
@@ -126,7 +126,7 @@ def test_the_shipped_configs_load(path):
 def test_the_json_schema_is_current():
     """docs/architecture.md has the command that writes it."""
     stored = json.loads((ROOT / "workflow/schemas/config.schema.json").read_text())
-    assert stored == Config.model_json_schema()
+    assert stored == json_schema()
 
 
 @pytest.mark.parametrize("value", ["!!int 1e3", "!!bool x", "!!timestamp x", '!!float ""'])

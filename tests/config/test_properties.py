@@ -5,13 +5,13 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from assay.config import Config
+from assay.config import Config, json_schema
 from assay.config.loading import load_config
 from assay.errors import AssayError
 from assay.report.grid import points, subjects
 
 SOUND = "models: {m: a/b}\nvariants: {v: {runtime: onnxruntime, precision: int4}}\n"
-_SCHEMA = Config.model_json_schema()
+_SCHEMA = json_schema()
 PLACES = {
     "Model": ["models", "m"],
     "Variant": ["variants", "v"],

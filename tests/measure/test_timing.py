@@ -8,10 +8,12 @@ import pytest
 from assay.config import Point, Settings
 from assay.errors import AssayError
 from assay.measure import timing
-from assay.measure.memory import least_bytes
+from assay.measure.memory import session_bytes
 from assay.measure.timing import benchmark, summarize, time_runs, time_trial
 from assay.measure.trial import Trial, in_fresh_process
+from assay.model import read_outline
 from assay.records import BenchmarkRecord, SkippedRecord, TimedRun, VariantManifest
+from assay.runtimes import variant_of
 from assay.session import Session, SessionSettings
 
 import foreign
@@ -117,8 +119,11 @@ def test_the_least_memory_is_that_of_the_weights_and_the_cache(builds):
     folder, point = builds.variant("onnxruntime", "int4"), POINT.model_copy(update={"batch": 3})
     session = trial(folder, point).open(folder)
     session.feed([[0]] * 3)
-    expected = VariantManifest.read(folder).size_bytes + sum(one.nbytes for one in session._cache)
-    assert least_bytes(folder, point, Settings()) == expected
+    keys, outline = variant_of(folder), read_outline(folder)
+    length = point.sequence + point.new_tokens - 1
+    weights, whole = (session_bytes(keys, outline, rows, length, Settings()) for rows in (0, 3))
+    assert whole - weights == sum(one.nbytes for one in session._cache)
+    assert 0.5 < weights / VariantManifest.read(folder).size_bytes <= 1
 
 
 def test_more_threads_than_cpus_are_skipped(builds, tmp_path):

@@ -5,7 +5,7 @@ import onnxruntime as ort
 import openvino as ov
 import pytest
 
-from assay.config import Settings
+from assay.config import Settings, Variant
 from assay.errors import AssayError
 from assay.runtimes.onnx.run import loading
 from assay.runtimes.openvino.run import compiler
@@ -83,7 +83,8 @@ def test_an_option_for_half_of_the_cache_shows_in_its_precision(builds):
     session = load(folder, cache_precision="int8", options=options)
     assert session.describe()["cache_precision"] == "int8/int4"
     assert (last_logits(session) != last_logits(load(folder, cache_precision="int8"))).any()
-    assert Settings(options=options).precisions == ["int4"]
+    variant = Variant(runtime="openvino", precision="fp32")
+    assert variant.precisions(Settings(options=options)) == ["fp32", "int4"]
     with pytest.raises(AssayError, match=r"cannot compile the model \(expect value_cache_type"):
         load(folder, cache_precision="fp16", options=options)
 

@@ -2,10 +2,21 @@
 
 import difflib
 import re
-from collections.abc import Iterable
-from typing import Annotated, Any, TypeVar
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    model_validator,
+)
+
+from assay.errors import AssayError
 
 Item = TypeVar("Item")
 
@@ -13,17 +24,36 @@ _NAME = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9._-]{0,98}[A-Za-z0-9_])?")
 
 
 class KeyProblem(ValueError):
-    """A fault in one key of the section that is being checked."""
+    """A fault in one key of the section that is being checked, on its own or against a model."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
         self.key = key
 
 
+@contextmanager
+def of_key(key: str) -> Iterator[None]:
+    try:
+        yield
+    except AssayError as error:
+        raise KeyProblem(key, str(error)) from None
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     near = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean {near[0]}?" if near else f"Use one of: {', '.join(choices)}."
+
+
+def choose(key: str, typed: Any, choices: Mapping[str, Item]) -> Item:
+    if not isinstance(name := _lower(typed), str) or name not in choices:
+        raise KeyProblem(key, f"{typed!r:.80} is not supported. {suggest(str(typed), choices)}")
+    return choices[name]
+
+
+def either(names: Iterable[str], word: str = "or") -> str:
+    *others, last = names
+    return f"{', '.join(others)} {word} {last}" if others else last
 
 
 def each_once(data: Any) -> Any:
@@ -39,7 +69,9 @@ def each_once(data: Any) -> Any:
 class Section(BaseModel):
     """Keys may be in any letter case, an empty value is no value, and no key is ignored."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -49,10 +81,47 @@ class Section(BaseModel):
         folded: dict[str, Any] = {}
         for typed, value in each_once(data).items():
             key = str(typed).lower()
-            if key not in cls.model_fields:
-                raise KeyProblem(str(typed), f"unknown key. {suggest(key, cls.model_fields)}")
+            if key not in cls.model_fields and key not in cls.other_keys():
+                known = dict.fromkeys([*cls.model_fields, *cls.other_keys()])
+                raise KeyProblem(str(typed), f"unknown key. {suggest(key, known)}")
             folded[key] = value
         return {key: value for key, value in folded.items() if value is not None}
+
+    @classmethod
+    def other_keys(cls) -> Collection[str]:
+        """Those that a runtime or a method declares. They arrive in `model_extra`, unchecked."""
+        return ()
+
+
+class Tagged(Section):
+    """A discriminated union that other packages may add to. Making one gives the tag's class."""
+
+    tag: ClassVar[str]
+
+    @classmethod
+    def members(cls) -> Mapping[str, type["Tagged"]]:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise a `KeyProblem` for keys that do not go together."""
+
+    def __new__(cls, /, **data: Any) -> Self:
+        return super().__new__(cls._member(data))
+
+    @classmethod
+    def _member(cls, data: Any) -> type[Any]:
+        pairs = data.items() if isinstance(data, dict) else ()
+        typed = next((value for key, value in pairs if str(key).lower() == cls.tag), None)
+        return cls if typed is None else choose(cls.tag, typed, cls.members())
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_member(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if (member := cls._member(data)) is not cls:
+            return member.model_validate(data)
+        made = validate(data)
+        made.check()
+        return made
 
 
 def _lower(value: Any) -> Any:
@@ -89,4 +158,5 @@ Name = Annotated[str, AfterValidator(_folder_name)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_booleans)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_booleans)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_booleans)]
+Fraction = Annotated[Amount, Field(le=1)]
 Several = Annotated[tuple[Item, ...], BeforeValidator(listed), AfterValidator(_distinct)]

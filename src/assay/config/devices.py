@@ -1,4 +1,4 @@
-"""The devices by name, and the runtimes that each belongs to."""
+"""The devices by name: a kind that some runtime has, and for all but the CPU an optional index."""
 
 import re
 from typing import Annotated
@@ -6,17 +6,9 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from assay.config.base import AnyCase, suggest
+from assay.config.registry import runtimes
 
-RUNTIMES_ON = {
-    "cpu": ("pytorch", "onnxruntime", "openvino"),
-    "cuda": ("pytorch", "onnxruntime"),
-    "rocm": ("onnxruntime",),
-    "migraphx": ("onnxruntime",),
-    "directml": ("onnxruntime",),
-    "gpu": ("openvino",),
-    "npu": ("openvino",),
-}
-PATTERN = rf"cpu|(?:{'|'.join(list(RUNTIMES_ON)[1:])})(?::(?:0|[1-9][0-9]?))?"
+PATTERN = r"cpu|(?!cpu:)[a-z][a-z0-9]*(?::(?:0|[1-9][0-9]?))?"
 
 
 def kind_of(device: str) -> str:
@@ -29,9 +21,10 @@ def index_of(device: str) -> int:
 
 
 def checked(device: str) -> str:
-    if not re.fullmatch(PATTERN, device):
-        is_known = kind_of(device) in RUNTIMES_ON
-        remedy = "Write it as cpu, cuda or cuda:1." if is_known else suggest(device, RUNTIMES_ON)
+    kinds = {kind: None for runtime in runtimes().values() for kind in runtime.devices}
+    is_known = kind_of(device) in kinds
+    if not (is_known and re.fullmatch(PATTERN, device)):
+        remedy = "Write it as cpu, cuda or cuda:1." if is_known else suggest(device, kinds)
         raise ValueError(f"{device!r:.80} is not supported. {remedy}")
     return device
 

@@ -9,8 +9,8 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from assay.config import Config
 from assay.config.base import KeyProblem, suggest
-from assay.config.schema import Config
 from assay.config.text import read_text
 from assay.errors import AssayError, redact
 

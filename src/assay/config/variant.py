@@ -1,23 +1,62 @@
-"""A variant: its runtime and precision, the route by which it is made, and what it may lose."""
+"""A variant: its runtime, its precision, the method that quantizes it, and what it may lose.
 
-from typing import Annotated, Any, Literal, Self
+These are the base classes. Each runtime and each method has a subclass with its own keys.
+"""
 
-from pydantic import BeforeValidator, Field, model_validator
+import hashlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from assay.config.base import Amount, AnyCase, Count, KeyProblem, Section, Several, Whole
-from assay.config.devices import RUNTIMES_ON, Device, kind_of
-from assay.config.methods import (
-    BITS,
-    GROUP_SIZES,
-    KEYS,
-    SCOPES,
-    TRANSFORMS,
-    Method,
-    Override,
-    Recipe,
-    Transform,
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+
+from assay.config.base import (
+    Amount,
+    AnyCase,
+    Count,
+    Fraction,
+    KeyProblem,
+    Section,
+    Several,
+    Tagged,
+    choose,
+    either,
 )
-from assay.config.settings import Sweep
+from assay.config.devices import Device, kind_of
+from assay.config.registry import DEFAULT_METHOD, methods, runtimes
+from assay.config.settings import Settings, Sweep
+
+if TYPE_CHECKING:
+    from assay.checkpoint import Checkpoint
+    from assay.config.sections import Parity
+    from assay.model.outline import Abilities, Outline
+    from assay.quantize import Shards, WeightInputs
+    from assay.records import WeightsManifest
+
+GROUP_SIZES = (16, 32, 64, 128, 256)  # what ONNX Runtime's fast kernels take
+BITS = {"int8": 8, "int4": 4}
+
+
+def _has_kernel(size: int) -> int:
+    if size not in GROUP_SIZES:
+        raise ValueError(
+            f"{size} has no fast kernel. "
+            f"Use one of {', '.join(map(str, GROUP_SIZES))}, or leave group_size out."
+        )
+    return size
+
+
+def _without_nulls(value: Any) -> Any:
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
+
+
+Precision = Annotated[Literal["fp32", "bf16", "fp16", "int8", "int4"], AnyCase]
+Samples = list[dict[str, Any]]  # a graph's inputs for each calibration text
+GroupSize = Annotated[Count, AfterValidator(_has_kernel)]
+Overrides = Annotated[
+    dict[str, Annotated[Literal["fp16", "int8", "int4"], AnyCase]], BeforeValidator(_without_nulls)
+]
 
 
 class Limits(Section):
@@ -25,7 +64,7 @@ class Limits(Section):
 
     kl_mean: Amount | None = None
     kl_p99: Amount | None = None
-    top1_agreement: Annotated[Amount, Field(le=1)] | None = None
+    top1_agreement: Fraction | None = None
     """A lower limit, as a fraction; all the others are upper limits."""
     perplexity_ratio: Amount | None = None
     max_logit_diff: Amount | None = None
@@ -50,80 +89,158 @@ _OWN = {
 DEFAULT_LIMITS = {precision: _ANY.overridden_by(own) for precision, own in _OWN.items()}
 
 
-SINKS = 4  # the first tokens, which a rolling cache keeps: models lean on them whatever they are
+def coarsest(precisions: Iterable[str]) -> str:
+    return max(precisions, key=list(DEFAULT_LIMITS).index)
 
 
-class Static(Section):
-    context: Annotated[Whole, Field(ge=16)] = 1024
-    """The tokens that the cache holds."""
-    window: Count = 128
-    """The prompt tokens that one call takes."""
+class Method(Tagged):
+    """A way to quantize. Its fields, but for `bits`, are keys of a variant."""
 
-    @model_validator(mode="after")
-    def _fits(self) -> Self:
-        if self.window > self.context - SINKS:
-            raise KeyProblem(
-                "window",
-                f"{self.window} tokens do not fit a context of {self.context}, which keeps its "
-                f"first {SINKS}. Use {self.context - SINKS} or less, or a larger context.",
-            )
-        return self
+    tag = "method"
+    version: ClassVar[int] = 1  # raised whenever its result changes
+    precisions: ClassVar[tuple[str, ...]] = tuple(BITS)
+    runtimes: ClassVar[tuple[str, ...]] = ()  # those that it suits, if not all
+    int4_keys: ClassVar[tuple[str, ...]] = ()  # those that int8 does not take
+
+    method: Annotated[str, AnyCase]
+    bits: int
+
+    @classmethod
+    def members(cls) -> Mapping[str, type["Method"]]:
+        return methods()
+
+    @classmethod
+    def keys_for(cls, precision: str) -> list[str]:
+        left_out = (*Method.model_fields, *(cls.int4_keys if precision != "int4" else ()))
+        keys = [key for key in cls.model_fields if key not in left_out]
+        return keys if precision in cls.precisions else []
+
+    @property
+    def is_calibrated(self) -> bool:
+        return False
+
+    @property
+    def takes_any_width(self) -> bool:
+        """Whether it can write a short last group in each row."""
+        return False
+
+    def lacks(self, can: "Abilities") -> Iterator[str]:
+        """The keys that ask for more than a model `can` do."""
+        if not can.calibrate:
+            yield f"method: {self.method}"
+
+    def check_model(self, name: str, outline: "Outline") -> None:
+        """Refuse the model of that name, before any job starts."""
 
 
-def _switched(value: Any) -> Any:
-    """`true` stands for the defaults."""
-    switch = str(value).lower() if isinstance(value, bool | str) else None
-    return {} if switch == "true" else None if switch == "false" else value
+@dataclass(frozen=True)
+class Outside:
+    """A tool that quantizes in an environment of its own, and writes a GPTQ checkpoint."""
+
+    environment: str  # this and the script are files in envs/
+    script: str
+    arguments: Callable[[Path], list[str]]  # given the source
 
 
-OptionalStatic = Annotated[Static | None, BeforeValidator(_switched, Static | bool | None)]
+class Recipe(Method):
+    """A method that quantizes the weights alone. Variants with the same recipe share the result."""
+
+    # How `name` shows a key that is not at its default. Any other key is hashed.
+    marks: ClassVar[dict[str, str]] = {"group_size": "g{}", "symmetric": "sym"}
+
+    group_size: GroupSize | None = None
+    symmetric: bool = False
+
+    def quantize(
+        self,
+        checkpoint: "Checkpoint",
+        inputs: "WeightInputs",
+        folder: Path,
+        manifest: "WeightsManifest",
+    ) -> "Shards":
+        """Yield every matrix, a few at a time. It may add to the result's folder and manifest."""
+        raise NotImplementedError
+
+    @property
+    def start(self) -> "Recipe | None":
+        """The recipe whose weights this one goes on from."""
+        return None
+
+    @property
+    def outside(self) -> Outside | None:
+        return None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump()
+
+    @property
+    def name(self) -> str:
+        """Of its folder."""
+        given = self.model_dump(exclude=set(Method.model_fields), exclude_defaults=True)
+        marks = [mark.format(given.pop(key)) for key, mark in self.marks.items() if key in given]
+        for key, value in given.items():
+            pairs = sorted(value.items()) if isinstance(value, dict) else (key, value)
+            marks.append(hashlib.sha256(repr(pairs).encode()).hexdigest()[:8])
+        return "-".join([self.method, f"int{self.bits}", *marks])
 
 
-Runtime = Annotated[Literal["pytorch", "onnxruntime", "openvino"], AnyCase]
-Precision = Annotated[Literal["fp32", "bf16", "fp16", "int8", "int4"], AnyCase]
-Activations = Annotated[Literal["fp32", "fp16"], AnyCase]
-Fraction = Annotated[Amount, Field(le=1)]
-Exporter = Annotated[Literal["assay", "optimum"], AnyCase]
+class MixedRecipe(Recipe):
+    """A recipe that can give each matrix a precision of its own."""
 
+    int4_keys = ("bits_per_weight",)
+    marks = Recipe.marks | {"clip_search": "noclip", "bits_per_weight": "b{}"}
+    writes_factors: ClassVar[bool] = False  # of the tables' columns, which a size budget counts
 
-def _without_nulls(value: Any) -> Any:
-    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
-
-
-class Variant(Section):
-    runtime: Runtime
-    precision: Precision
-    """The weights' precision."""
-    activations: Activations | None = None
-    method: Method | None = None
-    group_size: Count | None = None
-    symmetric: bool | None = None
-    clip_search: bool | None = None
+    clip_search: bool = True
     bits_per_weight: Amount | None = None
     """A size budget for int4, which gives 8 bits to the matrices that need them most."""
-    overrides: Annotated[dict[str, Override], BeforeValidator(_without_nulls)] | None = None
+    overrides: Overrides = Field(default_factory=dict)
     """Patterns of matrices' names, each with the precision that those matrices get."""
-    steps: Count | None = None
-    """distill: training steps, of about 1,024 tokens each."""
-    ratio: Fraction | None = None
-    """nncf: the share of the weights in 4 bits."""
-    awq: bool | None = None
-    scale_estimation: bool | None = None
-    per_channel: bool | None = None
-    reduce_range: bool | None = None
-    embedding: bool | None = None
-    """nncf and dynamic: give the embedding the variant's precision too."""
-    alpha: Fraction | None = None
-    """smoothquant: how much of the activations' range moves into the weights."""
-    exporter: Exporter | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        unused = {key for key in ("bits_per_weight", "overrides") if not getattr(self, key)}
+        return self.model_dump(exclude=unused)
+
+
+class Transform(Method):
+    """A method by which a library rewrites a float graph. The result belongs to one variant."""
+
+    takes_fp16: ClassVar[bool] = False  # weights, where the runtime can build them
+
+    def sized_for(self, outline: "Outline") -> Self:
+        """With the defaults that depend on the model."""
+        return self
+
+    def quantize(self, model: Any, samples: Samples, ignored: list[str]) -> Any:
+        """A model in memory. Operators of the `ignored` types keep their float inputs."""
+        raise NotImplementedError
+
+    def quantize_file(
+        self, floats: Path, samples: Samples, ignored: list[str], output: Path
+    ) -> None:
+        """The same for a runtime that hands its graph over as an ONNX file."""
+        raise NotImplementedError
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(include={"method", *self.keys_for(f"int{self.bits}")})
+
+
+class Variant(Tagged):
+    """The keys of its method are in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow")
+    tag = "runtime"
+
+    runtime: Annotated[str, AnyCase]
+    precision: Precision
+    """The weights' precision."""
+    method: Annotated[str, AnyCase] | None = None
+    exporter: Annotated[Literal["assay", "optimum"], AnyCase] | None = None
     path: str | None = None
-    """A ready-made ONNX or OpenVINO model from another tool: its folder, or its graph file."""
-    static: OptionalStatic = None
-    """Fixed shapes and standard operators, for NPUs and other compilers."""
-    portable: bool | None = None
-    """onnxruntime: dynamic shapes and standard operators only."""
-    tensor_parallel: Annotated[Count, Field(le=64)] | None = None
-    """onnxruntime: split each layer over this many GPUs."""
+    """A ready-made model from another tool: its folder, or its graph file."""
     settings: Sweep = Sweep()
     limits: Limits | None = None
     models: Several[str] | None = None
@@ -131,32 +248,15 @@ class Variant(Section):
     devices: Several[Device] | None = None
     """The devices that this variant runs on; those of `benchmark.devices` if left out."""
 
-    @model_validator(mode="after")
-    def _supported(self) -> Self:
-        check_variant(self)
-        return self
+    @classmethod
+    def members(cls) -> Mapping[str, type["Variant"]]:
+        return {name: runtime.variant for name, runtime in runtimes().items()}
 
-    def refusal(self, device: str) -> str | None:
-        """Why it cannot run there, with the remedy."""
-        kind = kind_of(device)
-        if self.runtime not in RUNTIMES_ON[kind]:
-            own = [name for name, runtimes in RUNTIMES_ON.items() if self.runtime in runtimes]
-            return f"{self.runtime} does not run on {kind}. Use {', '.join(own)}."
-        if self.ranks > 1 and device != "cuda":
-            return "tensor_parallel takes any free GPUs. Give the variant devices: [cuda]."
-        if kind == "npu" and not self.static:
-            return "an NPU needs fixed shapes. Add static: true."
-        if kind == "cuda" and self.method in TRANSFORMS:
-            return f"{self.method} gives operators for a CPU. Give the variant devices: [cpu]."
-        if kind == "cuda" and self.is_fused_onnx and self.resolved_activations != "fp16":
-            return (
-                "ONNX Runtime's attention on cuda computes in fp16. Use precision fp16, or int8 or "
-                "int4 with activations: fp16; and another variant for the CPU, with devices: [cpu]."
-            )
-        return None
-
-    def quantizer_keys(self) -> dict[str, Any]:
-        return self.model_dump(include={"method", *KEYS}, exclude_none=True)
+    @classmethod
+    def other_keys(cls) -> Collection[str]:
+        classes: list[type[Section]] = [*cls.members().values(), *methods().values()]
+        keys = {key: None for one in classes for key in one.model_fields}
+        return [key for key in keys if key not in Variant.model_fields | Method.model_fields]
 
     @property
     def route(self) -> str:
@@ -164,176 +264,133 @@ class Variant(Section):
         return "ready-made" if self.path is not None else self.exporter or "assay"
 
     @property
-    def is_standard(self) -> bool:
-        """Whether its graph has standard ONNX operators only."""
-        return bool(self.static or self.portable)
+    def is_quantized_here(self) -> bool:
+        """By a method. A runtime that has formats of its own says False for those."""
+        return self.precision in BITS and self.route == "assay"
 
     @property
-    def is_fused_onnx(self) -> bool:
-        return (self.runtime, self.route) == ("onnxruntime", "assay") and not self.is_standard
+    def quantizer_keys(self) -> dict[str, Any]:
+        """Those that the user gave."""
+        return ({"method": self.method} if self.method else {}) | (self.model_extra or {})
 
     @property
-    def writes_onnx(self) -> bool:
-        """OpenVINO compiles a static variant from the same files as ONNX Runtime."""
-        return self.runtime == "onnxruntime" or self.static is not None
-
-    @property
-    def ranks(self) -> int:
-        return self.tensor_parallel or 1
+    def quantizer(self) -> Method | None:
+        if not self.is_quantized_here:
+            return None
+        keys: dict[str, Any] = {"method": DEFAULT_METHOD, "bits": BITS[self.precision]}
+        return Method(**keys | self.quantizer_keys)
 
     @property
     def recipe(self) -> Recipe | None:
-        if self.precision not in BITS or self.route != "assay" or self.method in TRANSFORMS:
-            return None
-        defaults = {"method": "rtn", "bits": BITS[self.precision]}
-        return Recipe.model_validate(defaults | self.quantizer_keys())
+        return method if isinstance(method := self.quantizer, Recipe) else None
 
     @property
     def transform(self) -> Transform | None:
-        if self.method not in TRANSFORMS:
-            return None
-        return Transform.model_validate({"bits": BITS[self.precision]} | self.quantizer_keys())
-
-    @property
-    def quantizer(self) -> Recipe | Transform | None:
-        return self.recipe or self.transform
+        return method if isinstance(method := self.quantizer, Transform) else None
 
     @property
     def is_calibrated(self) -> bool:
-        return self.quantizer is not None and self.quantizer.is_calibrated
-
-    @property
-    def resolved_activations(self) -> Activations:
-        is_onnx_fp16 = (self.runtime, self.precision) == ("onnxruntime", "fp16")
-        return self.activations or ("fp16" if is_onnx_fp16 and not self.is_standard else "fp32")
+        return (method := self.quantizer) is not None and method.is_calibrated
 
     @property
     def resolved(self) -> dict[str, Any]:
-        """What decides its folder beside the recipe, so that writing out a default changes none."""
+        """What decides its folder beside its method, so that writing out a default changes none."""
         keys: dict[str, Any] = {"runtime": self.runtime, "precision": self.precision}
         if self.route == "optimum":
             return keys | {"exporter": "optimum"}
+        return keys | (self.resolved_own if self.path is None else {"path": self.path})
+
+    @property
+    def resolved_own(self) -> dict[str, Any]:
+        """The part of `resolved` that is its runtime's."""
+        own = type(self).model_fields.keys() - Variant.model_fields.keys()
+        return self.model_dump(include=own, exclude_none=True)
+
+    def precisions(self, chosen: Settings) -> list[str]:
+        """All that it rounds to under these settings."""
+        overrides = recipe.overrides if isinstance(recipe := self.recipe, MixedRecipe) else {}
+        return [self.precision, *overrides.values()]
+
+    def fitted_to(self, devices: Collection[str]) -> Self:
+        """With the defaults that depend on where it runs."""
+        return self
+
+    def refusal(self, device: str) -> str | None:
+        """Why it cannot run there, with the remedy."""
+        kind, own = kind_of(device), runtimes()[self.runtime].devices
+        if kind not in own:
+            return f"{self.runtime} does not run on {kind}. Use {', '.join(own)}."
+        if kind == "cuda" and self.transform:
+            return f"{self.method} gives operators for a CPU. Give the variant devices: [cpu]."
+        return None
+
+    def problem_with(self, parity: "Parity") -> KeyProblem | None:
+        return None
+
+    def check(self) -> None:
+        if self.method is not None:
+            choose("method", self.method, methods())
+        self._check_runtime()
+        self._check_route()
+        self.settings.check()
+        if self.is_quantized_here:
+            self._check_method()
+        else:
+            self.refuse(self.quantizer_keys, f"{self.precision} is not quantized")
+
+    def refuse(self, keys: Iterable[str], why: str) -> None:
+        """The first of these keys that was given."""
+        for key in keys:
+            if getattr(self, key) is not None:
+                raise KeyProblem(key, f"{why}. Leave {key} out.")
+
+    def _check_runtime(self) -> None:
+        of_methods = {key for method in methods().values() for key in method.model_fields}
+        extra = self.model_extra or {}
+        for key in [key for key in extra if key not in of_methods]:
+            if str(extra[key]).lower() != "false":
+                takers = [name for name, one in self.members().items() if key in one.model_fields]
+                self.refuse([key], f"only {either(takers, 'and')} can take this key")
+            del extra[key]  # another runtime's switch that is off, as through a YAML merge
+        if self.precision not in (own := runtimes()[self.runtime].precisions):
+            others = [name for name, one in runtimes().items() if self.precision in one.precisions]
+            raise KeyProblem(
+                "precision", f"{self.runtime} runs in {either(own)}. Use one, or {either(others)}."
+            )
+
+    def _check_route(self) -> None:
+        runtime = runtimes()[self.runtime]
+        taken = {"exporter": runtime.exporter_environment, "path": runtime.graph_file}
+        lacked = [key for key, means in taken.items() if means is None]
+        self.refuse(lacked, f"{self.runtime} runs the model's own checkpoint only")
         if self.path is not None:
-            return keys | {"path": self.path}
-        if self.runtime == "pytorch":
-            return keys
-        if self.is_standard:
-            keys |= {"static": self.static.model_dump()} if self.static else {"portable": True}
-        if self.ranks > 1:
-            keys["tensor_parallel"] = self.ranks
-        return keys | {"activations": self.resolved_activations}
-
-
-def check_variant(variant: "Variant") -> None:
-    _check_route(variant)
-    _check_standard(variant)
-    _check_ranks(variant)
-    variant.settings.check_for(variant.runtime, variant.resolved_activations)
-    if variant.precision not in BITS:
-        for key in variant.quantizer_keys():
-            raise KeyProblem(key, f"{variant.precision} is not quantized. Leave {key} out.")
-        if any(variant.settings.activation_group_size or ()):
-            raise KeyProblem(
-                "settings.activation_group_size",
-                "OpenVINO rounds activations for int8 and int4 weights only. Leave it out.",
-            )
-    elif variant.route == "assay":
-        _check_method(variant)
-    if variant.group_size not in (None, *GROUP_SIZES):
-        raise KeyProblem(
-            "group_size",
-            f"{variant.group_size} has no fast kernel. "
-            f"Use one of {', '.join(map(str, GROUP_SIZES))}, or leave group_size out.",
-        )
-    if variant.activations == "fp16" and variant.precision == "fp32":
-        raise KeyProblem(
-            "activations", "fp16 would round the fp32 weights too. Leave activations out."
-        )
-
-
-def _check_route(variant: "Variant") -> None:
-    unused: tuple[str, ...] = ()
-    if variant.runtime == "pytorch":
-        if variant.precision in BITS:
-            raise KeyProblem(
-                "precision",
-                "pytorch runs in fp32, bf16 or fp16. Use one, or onnxruntime or openvino.",
-            )
-        unused = ("exporter", "path", "activations")
-        why = "pytorch runs the model's own checkpoint in one precision"
-    elif variant.precision == "bf16":
-        raise KeyProblem(
-            "precision",
-            "only pytorch takes bf16 weights. Use fp16; openvino can then compute in bf16 "
-            "with settings: {inference_precision: bf16}.",
-        )
-    elif variant.path is not None:
-        unused = ("exporter", "activations", *variant.quantizer_keys())
-        why = "a ready-made model is used as it is"
-    elif variant.exporter == "optimum":
-        if variant.precision in BITS:
+            self.refuse(["exporter", *self.quantizer_keys], "a ready-made model is used as it is")
+        elif self.route == "optimum" and self.precision in BITS:
             raise KeyProblem(
                 "precision",
                 "exporter: optimum gives fp32 or fp16. To measure optimum's own quantization, "
                 "run optimum-cli and name its folder in path.",
             )
-        unused, why = ("activations",), "optimum chooses them"
-    for key in unused:
-        if getattr(variant, key) is not None:
-            raise KeyProblem(key, f"{why}. Leave {key} out.")
 
-
-def _check_standard(variant: "Variant") -> None:
-    if not variant.is_standard:
-        return
-    key = "static" if variant.static else "portable"
-    _check_own(variant, key, ("onnxruntime", "openvino") if variant.static else ("onnxruntime",))
-    if variant.static and variant.portable:
-        raise KeyProblem("portable", "a static graph has standard operators too. Keep one.")
-    if variant.activations == "fp16":
-        raise KeyProblem("activations", f"a {key} graph computes in fp32. Leave it out.")
-    for name in ("prompt_chunk", "cuda_graph", "paged_attention", "static_step"):
-        if any(getattr(variant.settings, name) or ()):
-            raise KeyProblem(f"settings.{name}", f"a {key} graph has none. Leave it out.")
-    if variant.settings.cache_precision:
-        raise KeyProblem("settings.cache_precision", "a static cache is fp32. Leave it out.")
-
-
-def _check_ranks(variant: "Variant") -> None:
-    if variant.ranks > 1:
-        _check_own(variant, "tensor_parallel", ("onnxruntime",))
-        if variant.is_standard:
+    def _check_method(self) -> None:
+        name, extra = self.method or DEFAULT_METHOD, self.model_extra or {}
+        method = methods()[name]
+        if method.runtimes and self.runtime not in method.runtimes:
+            raise KeyProblem("runtime", f"{name} is for {either(method.runtimes)} only. Use that.")
+        if self.precision not in method.precisions:
             raise KeyProblem(
-                "tensor_parallel", "AllReduce is no standard operator. Use a variant for each."
+                "precision", f"{name} gives {either(method.precisions)} only. Use that."
             )
-
-
-def _check_own(variant: "Variant", key: str, runtimes: tuple[str, ...]) -> None:
-    if variant.runtime not in runtimes or variant.route != "assay" or variant.method in TRANSFORMS:
-        raise KeyProblem(
-            key,
-            f"this is for variants on {' or '.join(runtimes)} that llm-assay builds and "
-            f"quantizes itself. Leave {key} out.",
-        )
-
-
-def _check_method(variant: "Variant") -> None:
-    method = variant.method or "rtn"
-    scope = SCOPES[method]
-    if variant.runtime not in scope.runtimes:
-        raise KeyProblem("runtime", f"{method} is for {scope.runtimes[0]} only. Use that.")
-    if variant.precision not in scope.keys:
-        raise KeyProblem("precision", f"{method} gives {', '.join(scope.keys)} only. Use that.")
-    for key in sorted(variant.quantizer_keys().keys() - {"method", *scope.keys[variant.precision]}):
-        takers = [
-            f"{name} in {' or '.join(fits)}"
-            for name, other in SCOPES.items()
-            if (fits := [precision for precision, keys in other.keys.items() if key in keys])
-        ]
-        raise KeyProblem(
-            key,
-            f"{method} in {variant.precision} does not take it. Leave it out, or use "
-            f"{'; '.join(takers)}.",
-        )
-    if method in TRANSFORMS and variant.activations == "fp16":
-        raise KeyProblem("activations", f"{method} works on an fp32 graph. Leave it out.")
+        for key in sorted(extra.keys() - set(method.keys_for(self.precision))):
+            takers = [
+                f"{taker} in {either(fits)}"
+                for taker, other in methods().items()
+                if (fits := [precision for precision in BITS if key in other.keys_for(precision)])
+            ]
+            raise KeyProblem(
+                key,
+                f"{name} in {self.precision} does not take it. Leave it out, or use "
+                f"{'; '.join(takers)}.",
+            )
+        quantizer = self.quantizer  # which checks the values, and reads those that are text
+        extra |= {key: getattr(quantizer, key) for key in extra}

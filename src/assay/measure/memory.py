@@ -1,49 +1,34 @@
-"""How much memory a session takes."""
+"""The one model of a session's memory. It sizes a job's request, and skips what cannot fit."""
 
-from pathlib import Path
-
-from assay.artifact import read_manifest
-from assay.config import Point, Settings, Variant
-from assay.model import read_outline
+from assay.config import Settings, Variant
 from assay.model.outline import Outline
+from assay.runtimes import runtime_named
 
 BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "int8": 1.0, "int4": 0.5}
 _MOST_SAMPLES, _SAMPLING_CACHE_BYTES = 32, 400_000_000
 
 
 def session_bytes(
-    variant: Variant, outline: Outline, batch: int, length: int, chosen: Settings
+    variant: Variant,
+    outline: Outline,
+    batch: int,
+    length: int,
+    chosen: Settings,
+    prompt: int | None = None,
 ) -> float:
-    """The least that a session takes: its weights and its cache."""
-    cached = BYTES[chosen.cache_precision or variant.resolved_activations]
-    return outline.parameters * BYTES[variant.precision] + batch * outline.cached(length) * cached
+    """The weights, the cache, and the widest activations of a `prompt` (by default of `length`).
 
-
-def least_bytes(variant: Path, point: Point, chosen: Settings) -> float:
-    """The weights, the cache, and the widest activations of a prompt.
-
-    An estimate above the truth would skip points that fit.
+    It is a lower bound, since an estimate above the truth would skip points that fit.
     """
-    manifest, model = read_manifest(variant), read_outline(variant)
-    runtime, precision = manifest["settings"]["runtime"], manifest["settings"]["precision"]
-    weights = manifest["size_bytes"]
-    activations = manifest["settings"].get("activations", "fp16")  # another tool's are not known
-    if runtime == "pytorch":
-        weights = model.parameters * BYTES[precision]
-        computed = cached = BYTES[precision]
-    elif runtime == "openvino" and "static" not in manifest["settings"]:
-        computed = BYTES[chosen.inference_precision or activations]
-        usual = "fp32" if precision == "fp32" else "fp16"
-        kinds = [chosen.cache_precision or usual, *chosen.cache_halves.values()]
-        cached = BYTES["int8"] if "graph" in manifest else min(BYTES[kind] for kind in kinds)
-    else:  # it feeds a prompt in chunks
-        computed = 0
-        cached = BYTES[activations]
-    if not model.tied:  # most of its rows are never read
-        weights *= 1 - model.embedding.outputs * model.embedding.inputs / model.parameters
-    cache = point.batch * model.cached(point.sequence + point.new_tokens - 1) * cached
-    computed *= not model.states
-    return weights + cache + model.widest * point.batch * point.sequence * computed
+    footprint = runtime_named(variant.runtime).footprint(variant, chosen)
+    weights = outline.parameters
+    if not outline.tied:  # most of the embedding's rows are never read
+        weights -= outline.embedding.outputs * outline.embedding.inputs
+    total = weights * min(BYTES[precision] for precision in variant.precisions(Settings()))
+    total += batch * outline.cached(footprint.slots or length) * BYTES[footprint.cached]
+    if footprint.computed and not outline.states:  # a recurrent model takes a token at a time
+        total += batch * (prompt or length) * outline.widest * BYTES[footprint.computed]
+    return total
 
 
 def sampling_batch(model: Outline, length: int) -> int:

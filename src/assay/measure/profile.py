@@ -7,7 +7,6 @@ import json
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +52,7 @@ def profile(trial: Trial, output: Path) -> None:
 def profile_operators(trial: Trial, scratch: Path) -> tuple[Phases, dict[str, str]]:
     """The steps of one generation, after a short one to warm up, and the session's settings."""
     session, prompts = trial.open(scratch, profile=True), trial.prompts()
-    profiler = import_module(runtime_of(trial.variant).module("run")).Profiler(session)
+    profiler = runtime_of(trial.variant).profiler(session)
     for tokens in (1, trial.point.new_tokens - 1):
         session.reset()
         step = generate(session, prompts).__next__

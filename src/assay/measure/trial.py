@@ -25,11 +25,11 @@ from assay.config import Point, Settings
 from assay.errors import AssayError, KilledError, describe
 from assay.gpus import Gpu, gpus_of
 from assay.measure.machine import graphics_cards, hardware, logical_cpus, usable_memory_bytes
-from assay.measure.memory import least_bytes
+from assay.measure.memory import session_bytes
 from assay.model import read_outline
 from assay.processes import python_running
 from assay.records import Conditions, PromptLines, VariantManifest
-from assay.runtimes import open_session, runtime_of
+from assay.runtimes import open_session, runtime_of, variant_of
 
 if TYPE_CHECKING:
     from assay.session import Rows, Session
@@ -77,8 +77,9 @@ class Trial(BaseModel):
             )
         if self.threads > logical_cpus():
             return f"{self.threads} threads exceed the {logical_cpus()} CPUs that it may use."
-        needed, usable = least_bytes(self.variant, point, self.settings), usable_memory_bytes()
-        holder = "this machine"
+        sizes = read_outline(self.variant), point.batch, self._fed
+        needed = session_bytes(variant_of(self.variant), *sizes, self.settings, point.sequence)
+        usable, holder = usable_memory_bytes(), "this machine"
         if gpus := gpus_for(self.variant, point.device):
             usable, holder = sum(gpu.total_bytes for gpu in gpus), point.device
         if needed > usable:
@@ -123,7 +124,7 @@ def prompts_for(point: Point, vocabulary: int, text: Path | None) -> list[list[i
 
 
 def gpus_for(variant: Path, device: str) -> list[Gpu]:
-    return gpus_of(device, runtime_of(variant).gpus_of(variant))
+    return gpus_of(device, runtime_of(variant).gpus(variant_of(variant)))
 
 
 def conditions(variant: Path, device: str, threads: int, settings: dict[str, str]) -> Conditions:
@@ -183,7 +184,7 @@ def main(module: str, task: str, encoded: str, scratch: str) -> None:
     written = Path(scratch, _RESULT)
     try:
         trial = Trial.model_validate_json(encoded)
-        import_module(runtime_of(trial.variant).session_module)  # which is not load time
+        runtime_of(trial.variant).import_session()  # which is not load time
         result = getattr(import_module(module), task)(trial, Path(scratch))
     except Exception as error:
         written.write_bytes(pickle.dumps(AssayError(describe(error))))

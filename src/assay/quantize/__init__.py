@@ -1,10 +1,23 @@
-"""Quantizers: array functions that return a `QuantizedWeight` and know no runtime."""
+"""Quantize a checkpoint once, for every runtime that packs it.
 
-from dataclasses import dataclass
-from importlib import import_module
+Planning the DAG imports this package, so whatever needs numpy or torch is imported late.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from assay import artifact
 from assay.config import Recipe
+from assay.progress import note
+from assay.quantize.precisions import choose_group_size
+from assay.records import TextsManifest, WeightSettings, WeightsManifest
+
+if TYPE_CHECKING:
+    from assay.checkpoint import Stored
+
+Shards = Iterator[Mapping[str, "Stored"]]
 
 
 @dataclass(frozen=True)
@@ -18,13 +31,29 @@ class WeightInputs:
 
 
 def write_weights(recipe: Recipe, inputs: WeightInputs, output: Path) -> None:
-    stage, given = (
-        import_module("assay.stages.quantize"),
-        (inputs.source, recipe, inputs.calibration),
-    )
-    if recipe.outside:
-        stage.adopt_weights(*given, inputs.made, output)
-    elif recipe.start:
-        stage.distill_weights(*given, inputs.start, output, inputs.device)
-    else:
-        stage.quantize(*given, inputs.threads, output, inputs.device)
+    """The result is a whole checkpoint: it holds the norms and biases too."""
+    from assay.checkpoint import Checkpoint, CheckpointWriter
+
+    for folder in filter(None, (inputs.source, inputs.start)):
+        artifact.verify(folder)
+    checkpoint = Checkpoint(inputs.made or inputs.source)
+    size = choose_group_size(checkpoint.outline, recipe.bits, recipe.group_size)
+    settings = WeightSettings.model_validate(recipe.settings | {"group_size": size})
+    manifest = WeightsManifest(**artifact.origin(inputs.source), settings=settings)
+    libraries = ["numpy", "safetensors"]
+    if inputs.calibration:
+        settings.calibration = TextsManifest.read(inputs.calibration).settings
+    if recipe.is_calibrated and not recipe.outside:
+        from assay.model.torch_device import torch_device
+
+        inputs = replace(inputs, device=str(torch_device(inputs.device)))
+        manifest.device, libraries = inputs.device, [*libraries, "torch", "transformers"]
+        note(f"computing on {inputs.device}")
+    with artifact.create(output, manifest, libraries) as folder:
+        writer, rest = CheckpointWriter(folder, inputs.source), checkpoint.outline.vectors
+        for shard in recipe.quantize(checkpoint, inputs, folder, manifest):
+            writer.add_shard(shard)
+            rest = [name for name in rest if name not in shard]
+        if rest:
+            writer.add_shard({name: checkpoint.stored(name) for name in rest})
+        writer.close()

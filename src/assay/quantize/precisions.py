@@ -4,7 +4,8 @@ import difflib
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from assay.config import BITS, GROUP_SIZES, Recipe
+from assay.config.base import KeyProblem
+from assay.config.variant import BITS, GROUP_SIZES, MixedRecipe
 from assay.errors import AssayError
 from assay.model.families import HEAD
 from assay.model.outline import Linear, Outline, bands, check_widths, dividing_group_size
@@ -19,12 +20,20 @@ def choose_group_size(outline: Outline, bits: int, requested: int | None) -> int
     return requested or max(dividing_group_size(outline, _PREFERRED[bits]), min(GROUP_SIZES))
 
 
-def takes_any_width(recipe: Recipe) -> bool:
-    """ONNX Runtime's int8 kernel takes a short last group, which plain rounding can write."""
-    return (recipe.method, recipe.bits) == ("rtn", 8) and not recipe.overrides
+def check_divides(
+    method: str, name: str, outline: Outline, bits: int, requested: int | None
+) -> None:
+    """For a method that cannot write a short last group, and the model of that name."""
+    size = choose_group_size(outline, bits, requested)
+    if (dividing := dividing_group_size(outline, size)) != size:
+        raise KeyProblem(
+            "group_size",
+            f"{method} needs one that divides every layer of {name}. "
+            f"Use {dividing} or less, or leave group_size out.",
+        )
 
 
-def overridden(outline: Outline, recipe: Recipe) -> dict[Linear, str]:
+def overridden(outline: Outline, recipe: MixedRecipe) -> dict[Linear, str]:
     """Where patterns meet, the one that matches fewer matrices wins."""
     names = {matrix.name.lower(): matrix for matrix in outline.matrices}
     names[HEAD] = outline.head  # its name even if it is tied
@@ -50,9 +59,9 @@ def overridden(outline: Outline, recipe: Recipe) -> dict[Linear, str]:
 
 
 class Precisions:
-    def __init__(self, outline: Outline, recipe: Recipe) -> None:
+    def __init__(self, outline: Outline, recipe: MixedRecipe) -> None:
         self._recipe, self._outline = recipe, outline
-        if not takes_any_width(recipe):
+        if not recipe.takes_any_width:
             check_widths(outline)
         self.group_sizes = {
             name: choose_group_size(outline, bits, recipe.group_size) for name, bits in BITS.items()
@@ -76,7 +85,7 @@ class Precisions:
         vectors = (
             model.parameters - sum(m.outputs * m.inputs for m in model.matrices)
         ) * _VECTOR_BITS
-        if self._recipe.method != "rtn":  # the factors of each table, which may become two bands
+        if self._recipe.writes_factors:  # of each table, which may become two bands
             vectors += 2 * len(model.tables) * model.embedding.inputs * _VECTOR_BITS
         return (vectors + sum(self._bits(*pair) for pair in self.of.items())) / model.parameters
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from assay import __version__, report
 from assay.config import Config
+from assay.config.registry import runtimes
 from assay.config.settings import DEFAULT
 from assay.errors import AssayError
 from assay.records import (
@@ -34,7 +35,7 @@ from assay.report.rows import (
     unanswered,
     withheld_tokenizers,
 )
-from assay.runtimes import RUNTIMES, runtime_named
+from assay.runtimes import runtime_named
 from assay.sources.documents import Document, as_text, report_prompts
 
 ASSETS = Path(__file__).with_name("assets")
@@ -142,7 +143,7 @@ def _contender(contender: Contender, points: list[GridPoint]) -> dict[str, Any]:
     facts = contender.facts
     return {
         "name": contender.name,
-        "shape": list(RUNTIMES).index(facts.runtime),
+        "shape": list(runtimes()).index(facts.runtime),
         "isEligible": contender.is_eligible,
         "remark": {"ok": "", "over_limit": " (over limit)"}.get(facts.status, " (unchecked)"),
         "size": facts.size_mb,

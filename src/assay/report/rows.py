@@ -194,7 +194,7 @@ def _tokenizer(check: TokenizerCheck) -> str:
 def _add_conditions(row: Row, measured: Conditions, subject: Subject) -> None:
     # A parity record serves every value of the settings that change speed alone.
     settings = measured.runtime_settings | _asked(subject)
-    if subject.settings.cache_halves:
+    if "cache_precision" in measured.runtime_settings:  # options may set its halves apart
         settings["cache_precision"] = measured.runtime_settings["cache_precision"]
     threads = settings.pop("threads", measured.threads)  # a runtime may use fewer than it is given
     row.compute, row.threads = settings.pop("compute"), subject.settings.threads or int(threads)

@@ -1,29 +1,33 @@
-"""The runtimes. Each builds, packs and runs on its own; none imports another."""
+"""The runtimes. Each is a package whose `__init__.py` describes it to the rest of llm-assay.
+
+Reading a config imports every descriptor, so a descriptor imports its `build` and `run` on use.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-from assay.artifact import read_manifest
-from assay.config import Variant
-from assay.config.devices import RUNTIMES_ON, kind_of
+from assay.config import Limits, Settings, Variant
+from assay.config.base import suggest
+from assay.config.devices import kind_of
+from assay.config.registry import methods, runtimes
 from assay.config.text import user_path
 from assay.errors import AssayError
+from assay.records import VariantManifest
 
 if TYPE_CHECKING:  # the DAG is built without numpy
+    from assay.model.architecture import Architecture
+    from assay.model.outline import Abilities
     from assay.session import Session, SessionSettings
 
 Imports = Literal["arrays", "torch"]
+OwnVariant: TypeAlias = Any  # of the class `Runtime.variant`, which an override names
 
-RUNTIMES = {
-    "pytorch": "assay.runtimes.pytorch:PyTorch",
-    "onnxruntime": "assay.runtimes.onnx:OnnxRuntime",
-    "openvino": "assay.runtimes.openvino:OpenVino",
-}
 # Any other file beside a ready-made graph may hold its weights.
 _NOTES = {".yaml", ".yml", ".txt", ".md", ".csv", ".log", ".py", ".sh"}
 _ABOUT_DATA = re.compile(r"(?i)external.data|outside the base dir|symlink|(symbolic|hard) link")
@@ -42,32 +46,69 @@ class BuildInputs:
     made: Path | None = None  # optimum's folder
 
 
+class Footprint(NamedTuple):
+    """A runtime's part of the memory model: the least that its session keeps beside the weights."""
+
+    cached: str  # the cache's precision
+    computed: str | None = None  # that of a whole prompt's activations; None if fed in chunks
+    slots: int | None = None  # of each row's cache, if they are fixed
+
+
 class Runtime:
-    """What the rest of llm-assay knows of a runtime. Its modules are imported on first use."""
+    """A descriptor. By default it calls the modules `build` and `run` of its own package."""
 
-    version = 1  # of what `build` writes
-    session_version = 1  # of how it runs
+    variant: type[Variant] = Variant  # with its own keys, its settings and their checks
+    devices: tuple[str, ...] = ("cpu",)
+    precisions: tuple[str, ...] = ("fp32",)
+    limits: Mapping[str, Limits] = {}  # by precision, where they differ from the defaults
     libraries: tuple[str, ...] = ()  # the distributions whose versions decide its figures
+    version = 1  # raised whenever what `build` writes changes
+    session_version = 1  # raised whenever how it runs changes
     session_imports: Imports = "arrays"
-    exporter_environment: str | None = None  # the file in envs/ for `exporter: optimum`
-    graph_file = ""  # the usual name of a ready-made graph
-    is_baseline = False  # whether the report compares the others with it
-    options: str | None = None  # the module with `check_option(name, value)`
+    graph_file: str | None = None  # the usual name of a ready-made graph, if it takes `path`
+    exporter_environment: str | None = None  # the file in envs/, if it takes `exporter: optimum`
+    takes_short_groups = False  # whether a row's last group of weights may be short
+    is_baseline = False  # whether the report compares the other runtimes with it
 
-    def module(self, name: str) -> str:
-        return f"{type(self).__module__}.{name}"
+    def lacks(self, variant: OwnVariant, can: Abilities) -> Iterator[str]:
+        """The variant's keys that ask for more than a model `can` do."""
+        return iter(())
 
-    @property
-    def session_module(self) -> str:
-        return self.module("run")
+    def check_model(self, variant: OwnVariant, name: str, model: Architecture) -> None:
+        """Raise a `KeyProblem` if the variant does not suit the model of that name."""
 
-    def inputs(self, variant: Variant) -> tuple[str, ...]:
+    def check_option(self, name: str, value: str) -> None:
+        """One of `settings.options`, which only the runtime's library knows."""
+
+    def require_device(self, device: str) -> None:
+        self._module("run").require_device(device)
+
+    def gpus(self, variant: OwnVariant) -> int:
+        """How many a session on cuda takes."""
+        return 1
+
+    def footprint(self, variant: OwnVariant, chosen: Settings) -> Footprint:
+        return Footprint(cached="fp16")
+
+    def inputs(self, variant: OwnVariant) -> tuple[str, ...]:
         """Those of exported, optimized, tokenizer and openvino_tokenizer that `build` reads."""
         return ("tokenizer",)
 
-    def gpus(self, variant: Variant) -> int:
-        """How many a session on cuda takes."""
-        return variant.ranks
+    def build_imports(self, variant: OwnVariant, is_traced: bool) -> Imports:
+        return "torch" if variant.transform else "arrays"  # NNCF imports any torch that it finds
+
+    def build(self, variant: OwnVariant, inputs: BuildInputs, output: Path) -> None:
+        self._module("build").write_variant(variant, inputs, output)
+
+    def import_session(self) -> None:
+        """Import what `open_session` will, so that this does not count as load time."""
+        self._module("run")
+
+    def open_session(self, folder: Path, settings: SessionSettings) -> Session:
+        return self._module("run").open_session(folder, settings)
+
+    def profiler(self, session: Session) -> Any:
+        return self._module("run").Profiler(session)
 
     def gpus_of(self, folder: Path) -> int:
         """As `gpus`, for a variant that is built."""
@@ -79,33 +120,39 @@ class Runtime:
         files = sorted(find_graph(user_path(variant.path), variant.runtime).parent.iterdir())
         return [file for file in files if file.is_file() and file.suffix.lower() not in _NOTES]
 
-    def build_imports(self, variant: Variant, is_traced: bool) -> Imports:
-        return "torch" if variant.transform else "arrays"
-
-    def build(self, variant: Variant, inputs: BuildInputs, output: Path) -> None:
-        import_module(self.module("build")).write_variant(variant, inputs, output)
-
-    def open_session(self, folder: Path, settings: SessionSettings) -> Session:
-        return import_module(self.session_module).open_session(folder, settings)
-
-    def require_device(self, device: str) -> None:
-        import_module(self.session_module).require_device(device)
+    def _module(self, name: str) -> Any:
+        return import_module(f"{type(self).__module__}.{name}")
 
 
 def runtime_named(name: str) -> Runtime:
-    module, _, descriptor = RUNTIMES[name].partition(":")
-    return getattr(import_module(module), descriptor)()
+    if name not in runtimes():  # as in a folder that another machine built
+        raise AssayError(
+            f"the runtime {name} is not installed. Install the package that adds it. "
+            + suggest(name, runtimes())
+        )
+    return runtimes()[name]
 
 
 def runtime_of(folder: Path) -> Runtime:
     """The runtime that a variant's manifest names."""
-    return runtime_named(read_manifest(folder)["settings"]["runtime"])
+    return runtime_named(VariantManifest.read(folder).settings.runtime)
+
+
+def variant_of(folder: Path) -> Variant:
+    """The keys that a variant's folder was built from."""
+    stated = VariantManifest.read(folder).settings.model_dump()
+    keys = set(runtime_named(stated["runtime"]).variant.model_fields)
+    if method := methods().get(stated.get("method", "")):
+        keys.update(method.keys_for(stated["precision"]))
+    else:  # imported weights, or a method that is not installed here
+        keys.remove("method")
+    return Variant(**{key: stated[key] for key in keys & stated.keys()})
 
 
 def open_session(folder: Path, settings: SessionSettings) -> Session:
     """Load the variant in `folder` on its runtime."""
-    name, kind = read_manifest(folder)["settings"]["runtime"], kind_of(settings.device)
-    if name not in RUNTIMES_ON[kind]:
+    name, kind = VariantManifest.read(folder).settings.runtime, kind_of(settings.device)
+    if kind not in runtime_named(name).devices:
         raise AssayError(
             f"{folder} is for {name}, which does not run on {kind}. Use another device."
         )
@@ -120,10 +167,18 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
         raise
 
 
+def _links_in(folder: Path) -> list[Path]:
+    """Symbolic or hard. The weights, being the largest, come first."""
+    files = (path for path in folder.iterdir() if path.is_file())
+    links = [path for path in files if path.is_symlink() or path.stat().st_nlink > 1]
+    return sorted(links, key=lambda path: -path.stat().st_size)
+
+
 def find_graph(path: Path, runtime: str) -> Path:
-    """`path` is the graph file, or a folder with the usual one or with only one."""
-    usual_file = path / runtime_named(runtime).graph_file
-    suffix = usual_file.suffix
+    """`path` is a ready-made graph's file, or a folder with the usual one or with only one."""
+    usual = runtime_named(runtime).graph_file
+    assert usual is not None
+    suffix, usual_file = Path(usual).suffix, path / usual
     if gone := next((p for p in (path, usual_file) if p.is_symlink() and not p.exists()), None):
         raise AssayError(f"{gone} is a link to a file that is gone. Put the file itself there.")
     if not path.exists():
@@ -144,10 +199,3 @@ def find_graph(path: Path, runtime: str) -> Path:
         names = ", ".join(graph.name for graph in graphs)
         raise AssayError(f"{path} holds several models: {names}. Name one of these files.")
     return graphs[0]
-
-
-def _links_in(folder: Path) -> list[Path]:
-    """Symbolic or hard. The weights, being the largest, come first."""
-    files = (path for path in folder.iterdir() if path.is_file())
-    links = [path for path in files if path.is_symlink() or path.stat().st_nlink > 1]
-    return sorted(links, key=lambda path: -path.stat().st_size)

@@ -13,8 +13,6 @@ from assay import artifact
 from assay.config import Transform, Variant
 from assay.config.text import name_of
 from assay.model import read_outline
-from assay.model.configuration import read_architecture
-from assay.quantize.precisions import choose_group_size
 from assay.records import TextsManifest, TokenizerManifest, VariantSettings, WeightsManifest
 from assay.runtimes import BuildInputs
 from assay.runtimes.card import Example, card_text, tokenizer_note
@@ -88,12 +86,8 @@ def variant_folder(
 
 def sized_transform(variant: Variant, source: Path) -> Transform:
     """The variant's transform, with a group size that suits the model."""
-    transform = variant.transform
-    assert transform is not None
-    if transform.bits != 4:
-        return transform
-    size = choose_group_size(read_architecture(source), 4, transform.group_size)
-    return transform.model_copy(update={"group_size": size})
+    assert variant.transform is not None
+    return variant.transform.sized_for(read_outline(source))
 
 
 def _settings(variant: Variant, inputs: BuildInputs) -> dict[str, Any]:

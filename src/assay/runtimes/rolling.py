@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from assay.config.variant import SINKS, Static
 from assay.errors import AssayError
 from assay.model import read_outline
 from assay.records import VariantManifest
 from assay.runtimes import interface
+from assay.runtimes.graph_variant import SINKS, Static
 from assay.session import Logits, Rows, Session, SessionSettings
 
 _EMPTY = -1  # the position of padding, and of a slot that holds nothing

@@ -10,8 +10,6 @@ import onnx_ir as ir
 from assay import artifact
 from assay.artifact import GENAI_CONFIG
 from assay.checkpoint import Checkpoint
-from assay.config import Variant
-from assay.config.variant import SINKS
 from assay.model import read_outline
 from assay.model.architecture import Architecture
 from assay.records import GraphManifest
@@ -19,6 +17,8 @@ from assay.runtimes import BuildInputs, interface
 from assay.runtimes.card import lines
 from assay.runtimes.folder import VariantFolder, sized_transform, variant_folder
 from assay.runtimes.foreign import foreign_folder
+from assay.runtimes.graph_variant import SINKS, GraphVariant
+from assay.runtimes.onnx import OnnxVariant
 from assay.runtimes.onnx.build.bind import NBits, Qdq, bind_weights, narrow_activations
 from assay.runtimes.onnx.build.export import OPSET, export
 from assay.runtimes.onnx.build.foreign import inspect_graph
@@ -77,7 +77,7 @@ def optimize_graph(exported: Path, output: Path) -> None:
         manifest.operators = _save_counting(model, folder)
 
 
-def write_variant(variant: Variant, inputs: BuildInputs, output: Path) -> None:
+def write_variant(variant: GraphVariant, inputs: BuildInputs, output: Path) -> None:
     if variant.route != "assay":
         with foreign_folder(variant, inputs, output, inspect_graph) as folder:
             _offer_to_genai(folder)
@@ -90,10 +90,10 @@ def write_variant(variant: Variant, inputs: BuildInputs, output: Path) -> None:
             _write_transformed(variant, inputs, checkpoint, folder)
         elif variant.static:
             _write_static(variant, checkpoint, folder)
-        elif variant.tensor_parallel not in (None, 1):
-            _write_shards(variant, inputs, checkpoint, folder)
         else:
-            _write_dynamic(variant, inputs, checkpoint, folder)
+            assert isinstance(variant, OnnxVariant)  # another runtime's is static
+            write = _write_shards if variant.ranks > 1 else _write_dynamic
+            write(variant, inputs, checkpoint, folder)
         _offer_to_genai(folder)
 
 
@@ -107,7 +107,7 @@ def open_sampler(
     if isinstance(outline, Architecture) and obstacle(outline):  # to fused attention only
         export_graph(source, graph := scratch / "graph")
     inputs = BuildInputs(source, weights=int8_weights, optimized=graph)
-    write_variant(Variant(runtime="onnxruntime", precision="int8"), inputs, scratch / "int8")
+    write_variant(OnnxVariant(runtime="onnxruntime", precision="int8"), inputs, scratch / "int8")
     return open_session(scratch / "int8", SessionSettings("cpu", threads, capacity))
 
 
@@ -118,7 +118,7 @@ def _save_counting(model: ir.Model, folder: Path) -> dict[str, int]:
 
 
 def _write_dynamic(
-    variant: Variant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
+    variant: OnnxVariant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
 ) -> None:
     graph = inputs.exported if variant.portable else inputs.optimized
     assert graph is not None
@@ -133,7 +133,7 @@ def _write_dynamic(
     folder.notes.append(_FILES)
 
 
-def _write_static(variant: Variant, checkpoint: Checkpoint, folder: VariantFolder) -> None:
+def _write_static(variant: GraphVariant, checkpoint: Checkpoint, folder: VariantFolder) -> None:
     assert variant.static is not None
     model = export_static(checkpoint.architecture, variant.static.context)
     _bind(model, checkpoint, folder.path / interface.DATA, variant)
@@ -143,12 +143,11 @@ def _write_static(variant: Variant, checkpoint: Checkpoint, folder: VariantFolde
 
 
 def _write_shards(
-    variant: Variant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
+    variant: OnnxVariant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
 ) -> None:
     assert inputs.optimized is not None
-    assert variant.tensor_parallel is not None
     _record_fusions(inputs.optimized, folder)
-    for rank in range(ranks := variant.tensor_parallel):
+    for rank in range(ranks := variant.ranks):
         whole, last, data = (folder.path / of_rank(name, rank) for name in _NAMES)
         shard = Shard(checkpoint, rank, ranks)
         model = shard_graph(shard.architecture)
@@ -160,7 +159,7 @@ def _write_shards(
 
 
 def _write_transformed(
-    variant: Variant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
+    variant: GraphVariant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
 ) -> None:
     assert inputs.optimized is not None
     graph, transform = inputs.optimized / interface.MODEL, sized_transform(variant, inputs.source)
@@ -174,7 +173,7 @@ def _record_fusions(graph: Path, folder: VariantFolder) -> None:
     folder.manifest.cache = "shared" if fusions.get("grouped_query_attention") else "growing"
 
 
-def _bind(model: ir.Model, checkpoint: Checkpoint, data: Path, variant: Variant) -> None:
+def _bind(model: ir.Model, checkpoint: Checkpoint, data: Path, variant: GraphVariant) -> None:
     is_narrow = variant.resolved_activations == "fp16"
     packer = Qdq if variant.is_standard else partial(NBits, for_cuda=is_narrow)
     bind_weights(model, checkpoint, data, fp16=variant.precision != "fp32", packer=packer)

@@ -11,12 +11,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from assay.config.variant import SINKS
 from assay.model.architecture import Architecture
 from assay.model.decoder import decoder
 from assay.model.outline import PARTS, Linear
 from assay.model.rotary import Rotary
 from assay.runtimes import interface
+from assay.runtimes.graph_variant import SINKS
 from assay.runtimes.onnx.build.export import StandardOps, declare
 from assay.runtimes.onnx.build.graph import tidy
 from assay.runtimes.onnx.build.positions import after, keep_last

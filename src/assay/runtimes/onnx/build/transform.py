@@ -1,11 +1,10 @@
-"""Quantize the float graph with ONNX Runtime's own quantizer, or with NNCF."""
+"""Quantize the float graph with a method that rewrites it."""
 
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -28,44 +27,25 @@ def quantize_graph(
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         floats, quantized = Path(scratch, "float.onnx"), Path(scratch, "quantized.onnx")
         model = ir.load(graph)
-        # Both libraries pass over a matrix that reaches its MatMul through a Transpose.
+        # The libraries pass over a matrix that reaches its MatMul through a Transpose.
         bind_weights(model, checkpoint, Path(scratch, "float.data"), fp16=False, untie=True)
         _state_types(model.graph)
         save(model, floats)
-        if transform.method == "dynamic":
-            _quantize_dynamic(floats, transform, quantized)
-        else:
-            from assay.quantize.smoothquant import smooth_and_quantize
-
-            assert tokens is not None
-            samples = [_inputs(checkpoint.architecture, row[None]) for row in tokens]
-            proto = smooth_and_quantize(onnx.load(floats), samples, transform.alpha, ["Mul", "Add"])
-            onnx.save(proto, quantized, save_as_external_data=True)
+        rows = [] if tokens is None else list(tokens)
+        samples = [_inputs(checkpoint.architecture, row[None]) for row in rows]
+        transform.quantize_file(floats, samples, ["Mul", "Add"], quantized)
         model = ir.load(quantized)
         ir.external_data.unload_from_model(model, folder, interface.DATA, size_threshold_bytes=256)
     return model
 
 
 def _state_types(graph: ir.Graph) -> None:
-    """ONNX infers none for ONNX Runtime's own operators, and both libraries need every one."""
+    """ONNX infers none for ONNX Runtime's own operators, and the libraries need every one."""
     for node in graph:
         if node.domain == VENDOR:
             for value in node.outputs:
                 if value.uses() and value.shape is None:
                     value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape([None] * 3)
-
-
-def _quantize_dynamic(floats: Path, transform: Transform, output: Path) -> None:
-    from onnxruntime.quantization import quantize_dynamic
-
-    quantize_dynamic(
-        floats,
-        output,
-        op_types_to_quantize=["MatMul", "Gather"] if transform.embedding else ["MatMul"],
-        per_channel=transform.per_channel,
-        reduce_range=transform.reduce_range,
-        use_external_data_format=True,
-    )
 
 
 def _inputs(model: Architecture, tokens: NDArray[np.int64]) -> dict[str, Any]:

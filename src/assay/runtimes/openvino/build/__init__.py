@@ -11,7 +11,6 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from assay.checkpoint import Checkpoint
-from assay.config import Transform, Variant
 from assay.config.text import without_folders
 from assay.errors import AssayError
 from assay.model.architecture import Architecture
@@ -20,6 +19,7 @@ from assay.runtimes import BuildInputs, interface, runtime_named
 from assay.runtimes.card import GREEDY, lines
 from assay.runtimes.folder import VariantFolder, sized_transform, variant_folder
 from assay.runtimes.foreign import Foreign, check_sizes, foreign_folder
+from assay.runtimes.openvino import OpenVinoVariant
 from assay.runtimes.openvino.build.constants import Spool
 from assay.runtimes.openvino.build.decoder import build_model, convert_model
 from assay.runtimes.openvino.graph import (
@@ -43,7 +43,7 @@ _PRECISIONS |= {"i8": "int8", "i4": "int4"}
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
 
 
-def write_variant(variant: Variant, inputs: BuildInputs, output: Path) -> None:
+def write_variant(variant: OpenVinoVariant, inputs: BuildInputs, output: Path) -> None:
     if variant.static:  # OpenVINO compiles the very files that ONNX Runtime runs
         runtime_named("onnxruntime").build(variant, inputs, output)
     elif variant.route != "assay":
@@ -64,12 +64,14 @@ def write_variant(variant: Variant, inputs: BuildInputs, output: Path) -> None:
             folder.offer_tokenizer(IF_WITHHELD)
 
 
-def _model(variant: Variant, inputs: BuildInputs, spool: Spool) -> ov.Model:
+def _model(variant: OpenVinoVariant, inputs: BuildInputs, spool: Spool) -> ov.Model:
     checkpoint, fp16 = Checkpoint(inputs.weights or inputs.source), variant.precision != "fp32"
     if variant.transform:
         tokens = read_tokens(inputs.calibration) if inputs.calibration else []
         samples = [_inputs(row[None]) for row in tokens]
-        return _transformed(checkpoint, sized_transform(variant, inputs.source), samples, spool)
+        transform = sized_transform(variant, inputs.source)
+        model = build_model(checkpoint, spool, transform.takes_fp16, packs=False)
+        return transform.quantize(model, samples, ["ScaledDotProductAttention"])
     if isinstance(checkpoint.outline, Architecture):
         return build_model(checkpoint, spool, fp16)
     assert inputs.exported is not None
@@ -101,35 +103,6 @@ def _genai_snippet(folder: VariantFolder) -> str:
         *([_ENDING.format(ids.spare)] if ids and not ids.ends else []),
         "result = pipeline.generate(openvino.Tensor(prompt), max_new_tokens=16, **greedy)",
         "print(tokenizer.decode(result.tokens[0], skip_special_tokens=True))",
-    )
-
-
-def _transformed(
-    checkpoint: Checkpoint, transform: Transform, samples: list[dict[str, Any]], spool: Spool
-) -> ov.Model:
-    """The float model, quantized by NNCF."""
-    import nncf  # it takes seconds
-
-    from assay.quantize.smoothquant import smooth_and_quantize
-
-    if transform.method == "smoothquant":
-        model = build_model(checkpoint, spool, fp16=False, packs=False)
-        return smooth_and_quantize(model, samples, transform.alpha, ["ScaledDotProductAttention"])
-    # From fp16 weights NNCF makes fp16 scales, as it does for optimum-intel.
-    model = build_model(checkpoint, spool, fp16=True, packs=False)
-    symmetry = "sym" if transform.symmetric else "asym"
-    mode = nncf.CompressWeightsMode(f"int{transform.bits}_{symmetry}")
-    if transform.bits == 8:
-        return nncf.compress_weights(model, mode=mode)
-    return nncf.compress_weights(
-        model,
-        mode=mode,
-        group_size=transform.group_size,
-        ratio=transform.ratio,
-        all_layers=transform.embedding,
-        awq=transform.awq,
-        scale_estimation=transform.scale_estimation,
-        **({"dataset": nncf.Dataset(samples), "subset_size": len(samples)} if samples else {}),
     )
 
 

@@ -16,6 +16,7 @@ from assay.model import read_outline
 from assay.model.architecture import Architecture
 from assay.model.outline import Outline
 from assay.records import VariantManifest
+from assay.runtimes.openvino import cache_halves
 from assay.runtimes.openvino.graph import KEPT, gather_kept, pin_frequencies
 from assay.runtimes.openvino.run.compiler import (
     FUSED_CACHE,
@@ -73,7 +74,7 @@ class StatefulSession(LeftPaddedSession):
         self._described, self.load_times = compiler.described, compiler.times
         self._inputs = {name for port in self._compiled.inputs for name in port.names}
         self.request = self._compiled.create_infer_request()
-        asked = {settings.chosen.cache_precision, *settings.chosen.cache_halves.values()}
+        asked = {settings.chosen.cache_precision, *cache_halves(settings.chosen).values()}
         if asked - {None, self._described["inference_precision"]} and not self._fuses_cache:
             raise AssayError(
                 "OpenVINO does not fuse this model's attention, and so would ignore the cache's "

@@ -14,6 +14,7 @@ from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError
 from assay.records import VariantSettings
 from assay.runtimes.interface import GraphVariantManifest
+from assay.runtimes.openvino import cache_halves
 from assay.runtimes.openvino.graph import (
     MODEL,
     TYPES,
@@ -58,7 +59,7 @@ class Compiler:
         self.times = {"read_ms": (time.perf_counter() - start) * 1000, "compile_ms": 0.0}
         self._wanted = wanted_settings(self.model, self.manifest.settings, settings)
         self._properties = compile_properties(self._wanted, settings)
-        self._halves = settings.chosen.cache_halves
+        self._halves = cache_halves(settings.chosen)
         self.described: dict[str, str] = {}
 
     def compile(self, model: ov.Model) -> ov.CompiledModel:

@@ -1,0 +1,174 @@
+"""The methods that quantize the weights alone: each one's keys, checks and steps.
+
+Reading a config imports this module, so each imports its algorithm only when it runs.
+"""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from assay import artifact
+from assay.config.base import Count
+from assay.config.variant import BITS, MixedRecipe, Outside, Recipe
+from assay.model import read_outline
+from assay.model.outline import Abilities, Linear, Outline
+from assay.quantize.precisions import Precisions, check_divides, choose_group_size
+from assay.records import WeightSettings, WeightsManifest
+
+if TYPE_CHECKING:
+    from assay.checkpoint import Checkpoint
+    from assay.quantize import Shards, WeightInputs
+    from assay.quantize.gptq.gradients import Survey
+    from assay.quantize.grid import Schemes
+
+_CHOICE = "precisions.csv"
+
+
+class OwnRecipe(MixedRecipe):
+    """What llm-assay's own methods share: choosing each matrix's precision."""
+
+    def check_model(self, name: str, outline: Outline) -> None:
+        Precisions(outline, self)
+
+    def plan(
+        self, checkpoint: Checkpoint, inputs: WeightInputs, folder: Path, surveys: bool = False
+    ) -> tuple[Schemes, Survey | None]:
+        """Each matrix's scheme, which `folder` gets a table of, and what GPTQ needs if asked."""
+        from assay.quantize.grid import Scheme
+
+        precisions = Precisions(checkpoint.outline, self)
+        schemes = {
+            name: Scheme(bits, precisions.group_sizes[name], self.symmetric, self.clip_search)
+            for name, bits in BITS.items()
+        }
+        survey, losses = None, dict[Linear, float]()
+        if inputs.calibration:
+            from assay.quantize.gptq.sensitivity import study
+            from assay.sources.samples import read_tokens
+
+            tokens = read_tokens(inputs.calibration)
+            rounding = None if self.bits_per_weight is None else schemes["int4"]
+            survey, losses = study(checkpoint, tokens, surveys, rounding, inputs.device)
+            if rounding:
+                precisions.spend_budget(losses)
+        rows = [
+            {
+                "matrix": matrix.name,
+                "weights": matrix.outputs * matrix.inputs,
+                "precision": precision,
+                "kl_if_int4": losses.get(matrix),
+            }
+            for matrix, precision in precisions.of.items()
+        ]
+        artifact.write_csv(rows, list(rows[0]), folder / _CHOICE)
+        return {matrix: schemes.get(name) for matrix, name in precisions.of.items()}, survey
+
+
+class Rtn(OwnRecipe):
+    """Rounding to nearest. A checkpoint that is quantized already keeps its integers."""
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.bits_per_weight is not None
+
+    @property
+    def takes_any_width(self) -> bool:
+        return self.bits == 8 and not self.overrides
+
+    def lacks(self, can: Abilities) -> Iterator[str]:
+        if self.bits_per_weight is not None and not can.spend_budget:
+            yield "bits_per_weight"
+
+    def quantize(
+        self, checkpoint: Checkpoint, inputs: WeightInputs, folder: Path, manifest: WeightsManifest
+    ) -> Shards:
+        from assay.quantize.rtn import import_weights, quantize_rtn
+
+        if (packing := checkpoint.packing) and self == Rtn(method=self.method, bits=packing.bits):
+            manifest.settings = WeightSettings(
+                method="imported", bits=packing.bits, group_size=packing.group_size
+            )
+            return import_weights(checkpoint)
+        schemes, _ = self.plan(checkpoint, inputs, folder)
+        return quantize_rtn(checkpoint, schemes, inputs.threads)
+
+
+class Gptq(OwnRecipe):
+    writes_factors = True
+
+    @property
+    def is_calibrated(self) -> bool:
+        return True
+
+    def quantize(
+        self, checkpoint: Checkpoint, inputs: WeightInputs, folder: Path, manifest: WeightsManifest
+    ) -> Shards:
+        from assay.quantize.gptq import quantize_gptq
+        from assay.sources.samples import read_tokens
+
+        schemes, survey = self.plan(checkpoint, inputs, folder, surveys=True)
+        assert inputs.calibration
+        assert survey
+        tokens = read_tokens(inputs.calibration)
+        return quantize_gptq(checkpoint, schemes, tokens, survey, inputs.device)
+
+
+class Distill(Gptq):
+    """Trains GPTQ's weights against the float model."""
+
+    precisions = ("int4",)
+    marks = Gptq.marks | {"steps": "s{}"}
+
+    steps: Count = 100
+    """distill: training steps, of about 1,024 tokens each."""
+
+    @property
+    def start(self) -> Recipe:
+        return Gptq.model_validate(self.model_dump(exclude={"steps"}) | {"method": "gptq"})
+
+    def quantize(
+        self, checkpoint: Checkpoint, inputs: WeightInputs, folder: Path, manifest: WeightsManifest
+    ) -> Shards:
+        from assay.checkpoint import Checkpoint
+        from assay.quantize.distill import distill
+        from assay.sources.samples import read_tokens
+
+        assert inputs.calibration
+        assert inputs.start
+        start, tokens = Checkpoint(inputs.start), read_tokens(inputs.calibration)
+        shutil.copyfile(inputs.start / _CHOICE, folder / _CHOICE)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            yield from distill(checkpoint, start, tokens, self.steps, Path(scratch), inputs.device)
+
+
+class GptqModel(Recipe):
+    """The GPTQ of the library gptqmodel, whose checkpoint is then taken over."""
+
+    @property
+    def is_calibrated(self) -> bool:
+        return True
+
+    @property
+    def outside(self) -> Outside:
+        return Outside("gptqmodel.yaml", "gptqmodel_quantize.py", self._arguments)
+
+    def _arguments(self, source: Path) -> list[str]:
+        size = choose_group_size(read_outline(source), self.bits, self.group_size)
+        return [str(self.bits), str(size), str(self.symmetric)]
+
+    def check_model(self, name: str, outline: Outline) -> None:
+        check_divides(self.method, name, outline, self.bits, self.group_size)
+
+    def quantize(
+        self, checkpoint: Checkpoint, inputs: WeightInputs, folder: Path, manifest: WeightsManifest
+    ) -> Shards:
+        from assay.quantize.rtn import import_weights
+
+        assert checkpoint.packing
+        manifest.settings.group_size = checkpoint.packing.group_size
+        manifest.made_by = artifact.made_by(checkpoint.folder)
+        return import_weights(checkpoint)
