@@ -51,7 +51,7 @@ def at(where: str, key: str) -> Iterator[None]:
 
 def check_local(config: Config, where: str) -> None:
     """Everything that needs no network. `where` names the config in a message."""
-    _check_texts(config, where)
+    check_texts(config, where)
     for name, variant in config.variants.items():
         if variant.path is not None:
             with at(where, f"variants.{name}.path"):
@@ -63,6 +63,32 @@ def check_local(config: Config, where: str) -> None:
                 raise AssayError("no variant applies to it. Add it to one, or remove it.")
             _check_folders(model)
     _check_models(config, _at_hand(config), where)
+
+
+def check_texts(config: Config, where: str) -> None:
+    if config.benchmark.prompt not in BUILT_IN_PROMPTS:
+        with at(where, "benchmark.prompt"):
+            _check_prompt(config.benchmark.prompt)
+    with at(where, "answers.prompts"):
+        report_prompts(config.answers)
+    starts: dict[str, object] = {}
+    for purpose, section in config.texts.items():
+        if section.text is None:
+            continue
+        with at(where, f"{purpose}.text"):
+            if address := parse_address(section.text):
+                starts[purpose] = address, section.column
+                continue
+            path = user_path(section.text)
+            documents = read_documents(path, section.column, _CHARACTERS)
+            starts[purpose] = list(islice(documents, _DOCUMENTS))
+            if not starts[purpose]:
+                raise AssayError(f"{path} is empty. Add text, or leave text out.")
+    if "parity" in starts and starts.get("calibration") == starts["parity"]:
+        raise AssayError(
+            f"{where}: parity.text: it is the calibration text, which would flatter the quantizer. "
+            "Use different texts."
+        )
 
 
 def check_hub(config: Config, names: Iterable[str], where: str) -> dict[str, Path]:
@@ -137,32 +163,6 @@ def check_conda() -> None:
         raise AssayError(
             "--sdm conda has conda make the jobs' environments, and it is not on PATH. "
             "Install it, such as with Miniforge; micromamba alone is not enough."
-        )
-
-
-def _check_texts(config: Config, where: str) -> None:
-    if config.benchmark.prompt not in BUILT_IN_PROMPTS:
-        with at(where, "benchmark.prompt"):
-            _check_prompt(config.benchmark.prompt)
-    with at(where, "answers.prompts"):
-        report_prompts(config.answers)
-    starts: dict[str, object] = {}
-    for purpose, section in config.texts.items():
-        if section.text is None:
-            continue
-        with at(where, f"{purpose}.text"):
-            if address := parse_address(section.text):
-                starts[purpose] = address, section.column
-                continue
-            path = user_path(section.text)
-            documents = read_documents(path, section.column, _CHARACTERS)
-            starts[purpose] = list(islice(documents, _DOCUMENTS))
-            if not starts[purpose]:
-                raise AssayError(f"{path} is empty. Add text, or leave text out.")
-    if "parity" in starts and starts.get("calibration") == starts["parity"]:
-        raise AssayError(
-            f"{where}: parity.text: it is the calibration text, which would flatter the quantizer. "
-            "Use different texts."
         )
 
 
