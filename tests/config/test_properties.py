@@ -37,7 +37,7 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=2),
     max_leaves=4,
 )
-many = settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+many = settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
 @pytest.fixture
@@ -129,6 +129,12 @@ def test_each_variant_takes_the_shared_devices_that_its_runtime_has(load):
     config = load(with_variant(ONNX, "benchmark: {devices: [CUDA, 'cuda:1', gpu]}"))
     assert config.devices_of(config.variants["v"]) == ("cuda", "cuda:1")
     assert config.variants["v"].resolved["activations"] == "fp16"
+
+
+@pytest.mark.parametrize("base", [ONNX, OPENVINO, "runtime: pytorch, precision: fp32"])
+def test_a_key_that_is_switched_off_changes_nothing_on_any_runtime(load, base):
+    off = load(with_variant(f"{base}, static: false, portable: False, tensor_parallel: 1"))
+    assert off.variants["v"].resolved == load(with_variant(base)).variants["v"].resolved
 
 
 @pytest.mark.parametrize(

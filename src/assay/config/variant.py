@@ -233,6 +233,7 @@ class Variant(Tagged):
 
     model_config = ConfigDict(extra="allow")
     tag = "runtime"
+    idle: ClassVar[dict[str, Any]] = {}  # values of its runtime's keys that change nothing
 
     runtime: Annotated[str, AnyCase]
     precision: Precision
@@ -304,7 +305,8 @@ class Variant(Tagged):
     def resolved_own(self) -> dict[str, Any]:
         """The part of `resolved` that is its runtime's."""
         own = type(self).model_fields.keys() - Variant.model_fields.keys()
-        return self.model_dump(include=own, exclude_none=True)
+        given = self.model_dump(include=own, exclude_none=True)
+        return {key: value for key, value in given.items() if value != self.idle.get(key)}
 
     def precisions(self, chosen: Settings) -> list[str]:
         """All that it rounds to under these settings."""
@@ -348,10 +350,11 @@ class Variant(Tagged):
         of_methods = {key for method in methods().values() for key in method.model_fields}
         extra = self.model_extra or {}
         for key in [key for key in extra if key not in of_methods]:
-            if str(extra[key]).lower() != "false":
-                takers = [name for name, one in self.members().items() if key in one.model_fields]
+            takers = {name: one for name, one in self.members().items() if key in one.model_fields}
+            idle = [str(one.idle.get(key)).lower() for one in takers.values()]
+            if str(extra[key]).lower() not in idle:  # which a YAML merge may bring along
                 self.refuse([key], f"only {either(takers, 'and')} can take this key")
-            del extra[key]  # another runtime's switch that is off, as through a YAML merge
+            del extra[key]
         if self.precision not in (own := runtimes()[self.runtime].precisions):
             others = [name for name, one in runtimes().items() if self.precision in one.precisions]
             raise KeyProblem(

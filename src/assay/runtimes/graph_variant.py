@@ -38,6 +38,7 @@ def _switched(value: Any) -> Any:
 
 
 class GraphVariant(Variant):
+    idle: ClassVar = {"static": False}
     fused_settings: ClassVar[tuple[str, ...]] = ()  # those that standard operators cannot serve
 
     activations: Annotated[Literal["fp32", "fp16"], AnyCase] | None = None

@@ -1,7 +1,7 @@
 """ONNX Runtime: export a portable graph, rewrite it, bind weights to it, run it."""
 
 from collections.abc import Collection, Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -31,6 +31,7 @@ class OnnxSweep(Sweep):
 
 
 class OnnxVariant(GraphVariant):
+    idle = GraphVariant.idle | {"portable": False, "tensor_parallel": 1}
     fused_settings = ("prompt_chunk", "cuda_graph")
 
     portable: bool | None = None
@@ -56,11 +57,6 @@ class OnnxVariant(GraphVariant):
     def resolved_activations(self) -> str:
         is_narrow = self.precision == "fp16" and not self.is_standard
         return self.activations or ("fp16" if is_narrow else "fp32")
-
-    @property
-    def resolved_own(self) -> dict[str, Any]:
-        idle = {"portable": False, "tensor_parallel": 1}
-        return {k: v for k, v in super().resolved_own.items() if idle.get(k) != v}
 
     def fitted_to(self, devices: Collection[str]) -> Self:
         is_open = self.recipe is not None and self.activations is None

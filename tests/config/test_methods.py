@@ -1,0 +1,45 @@
+"""What a method's keys become: its folder's name and its manifest's settings, which are stored."""
+
+import pytest
+
+from assay.config import Variant
+
+USUAL = {"bits": 4, "group_size": None, "symmetric": False}
+
+
+def int4(**keys):
+    return Variant(runtime="openvino", precision="int4", **keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "name", "settings"),
+    [
+        ({}, "rtn-int4", {"method": "rtn", "clip_search": True}),
+        (
+            {"method": "gptq", "group_size": 64, "symmetric": True, "clip_search": False},
+            "gptq-int4-g64-sym-noclip",
+            {},
+        ),
+        ({"method": "distill"}, "distill-int4", {"clip_search": True, "steps": 100}),
+        (
+            {"method": "distill", "steps": 7, "bits_per_weight": 5, "overrides": {"a": "int8"}},
+            "distill-int4-b5.0-s7-bb8ace39",
+            {"clip_search": True},
+        ),
+        ({"method": "gptqmodel"}, "gptqmodel-int4", {}),
+    ],
+)
+def test_a_recipe(keys, name, settings):
+    recipe = int4(**keys).recipe
+    assert (recipe.name, recipe.settings) == (name, USUAL | keys | settings)
+
+
+def test_distill_starts_from_the_gptq_with_its_keys():
+    start = int4(method="distill", steps=7, group_size=64).recipe.start
+    assert start == int4(method="gptq", group_size=64).recipe
+
+
+def test_a_transform_states_the_keys_of_its_precision():
+    variant = Variant(runtime="openvino", precision="int8", method="NNCF", symmetric="true")
+    assert variant.recipe is None
+    assert variant.transform.settings == {"method": "nncf", "symmetric": True}
