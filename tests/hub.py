@@ -1,13 +1,22 @@
 """A local server that answers as the hub does."""
 
 import hashlib
+import importlib
+import io
 import json
+import logging
 import os
-import subprocess
+import socket
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
+
+import pytest
+from huggingface_hub import close_session, constants, hf_api
+
+from assay.errors import AssayError
 
 COMMIT = "0123456789" * 4
 TOKEN = "hf_" + "Secret" * 6  # opens a/gated
@@ -18,14 +27,6 @@ REFUSALS = {
     "/unknown": (404, "RepoNotFound"),
     "/nightly": (404, "RevisionNotFound"),
 }
-_REFUSING = """
-import sys
-from assay.errors import AssayError
-try:
-    exec(sys.argv.pop(1))
-except AssayError as error:
-    sys.exit(f"refused: {error}")
-"""
 
 
 def files_of(folder):
@@ -35,6 +36,47 @@ def files_of(folder):
 def holding(secret, folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return [path for path in files if secret.encode() in path.read_bytes()]
+
+
+@contextmanager
+def _client_of(server, tmp_path, variables):
+    """The hub's client as a new process would have it. Yields what is printed and logged.
+
+    A look-up of any other address fails the test before anything is sent.
+    """
+
+    def look_up(host, port, *arguments, real=socket.getaddrinfo, **options):
+        if (host, port) != server.server_address:
+            pytest.fail(f"{host}:{port} is not the test's server")
+        return real(host, port, *arguments, **options)
+
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path / "cache"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "no_proxy": "127.0.0.1",
+    }
+    output, logger = io.StringIO(), logging.getLogger("huggingface_hub")
+    usual = logger.level
+    with (
+        mock.patch.dict(os.environ, environment | variables, clear=True),
+        mock.patch.dict(vars(constants)),
+        mock.patch.object(hf_api.api, "endpoint", environment["HF_ENDPOINT"]),
+        mock.patch.object(logger, "handlers", [logging.StreamHandler(output)]),
+        mock.patch.object(socket, "getaddrinfo", look_up),
+        mock.patch("time.sleep"),  # between the client's retries
+        chdir(tmp_path),
+        redirect_stdout(output),
+        redirect_stderr(output),
+    ):
+        importlib.reload(constants)  # which reads the environment
+        logger.setLevel(variables.get("HF_HUB_VERBOSITY", "warning").upper())
+        close_session()
+        try:
+            yield output
+        finally:
+            logger.setLevel(usual)
+            close_session()
 
 
 @contextmanager
@@ -87,19 +129,16 @@ def serving(files, tmp_path, cut=(), failing=None, others=None):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "cache"),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "NO_PROXY": "127.0.0.1",
-        }
 
         def run(script, *arguments, **variables):
-            command = [sys.executable, "-c", _REFUSING, script, *map(str, arguments)]
-            done = subprocess.run(
-                command, cwd=tmp_path, env=environment | variables, capture_output=True, text=True
-            )
-            return done.stdout + done.stderr, fetched
+            with _client_of(server, tmp_path, variables) as output:
+                argv = ["script", *map(str, arguments)]
+                with mock.patch.object(sys, "argv", argv):
+                    try:
+                        exec(script, {"sys": sys, "AssayError": AssayError})
+                    except AssayError as error:
+                        print(f"refused: {error}")
+            return output.getvalue(), fetched
 
         yield run
         server.shutdown()

@@ -1,4 +1,4 @@
-"""transformers' own forward pass, with one layer's weights in memory at a time.
+"""The reference logits: transformers' own forward pass, with one layer in memory at a time.
 
 Nothing here uses our wiring, so it can serve as the oracle.
 """
@@ -7,7 +7,6 @@ import math
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from assay import artifact
 from assay.checkpoint import Checkpoint
 from assay.errors import AssayError
-from assay.model import is_traced
 from assay.model.architecture import Architecture, Attention, Block
 from assay.model.families import FINAL_NORM
 from assay.model.outline import Linear, Outline
@@ -28,10 +26,58 @@ from assay.model.torch_device import settle_math, torch_device
 from assay.model.traced import TracedTensors
 from assay.model.traced.lazy_model import Streaming, lazy_model
 from assay.progress import note, track
+from assay.records import ReferenceManifest, TextsManifest
 from assay.sources.files import runs_own_code
 from assay.sources.samples import LOGITS, TOKENS, read_tokens
 
+NOT_FINITE = "the model's own logits are not finite. Check its weights."
+TOKENS_PER_HEAD_CALL = 64  # where a gradient is taken at the logits
 _TOKENS_PER_CALL = 1024  # keeps a call's activations near the CPU's cache
+
+
+def write_reference(source: Path, texts: Path, output: Path, device: str = "cpu") -> None:
+    artifact.verify(source)
+    checkpoint, tokens = Checkpoint(source), torch.from_numpy(read_tokens(texts))
+    if isinstance(checkpoint.outline, Architecture):
+        device = str(torch_device(device))
+        rows = _streamed_logits(checkpoint, tokens, device)
+    elif device in ("auto", "cpu"):
+        device, rows = "cpu", _traced_logits(source, tokens)
+    else:
+        raise AssayError("a traced model's reference runs on the CPU. Leave reference_device out.")
+    note(f"computing on {device}")
+    settings = TextsManifest.read(texts).settings
+    manifest = ReferenceManifest(**artifact.origin(source), settings=settings, device=device)
+    with artifact.create(output, manifest, ("torch", "transformers")) as folder:
+        shutil.copyfile(texts / TOKENS, folder / TOKENS)
+        shape = (*tokens.shape, checkpoint.outline.vocabulary)
+        with (folder / LOGITS).open("wb") as file:
+            header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            for logits in rows:
+                if not logits.isfinite().all():
+                    raise AssayError(NOT_FINITE)
+                file.write(logits.contiguous().numpy().data)
+
+
+def _streamed_logits(checkpoint: Checkpoint, tokens: Tensor, device: str) -> Iterator[Tensor]:
+    model = StreamedModel(checkpoint, device)
+    hidden = model.embed(tokens)
+    for index in track(range(len(checkpoint.architecture.layers)), "layers"):
+        with model.layer(index):
+            model.advance(index, hidden)
+    note("output head")
+    yield from model.head(hidden)
+
+
+def _traced_logits(source: Path, tokens: Tensor) -> Iterator[Tensor]:
+    """The weights are read again for each pass."""
+    model = lazy_model(source, runs_own_code(source))
+    streaming = Streaming(model, TracedTensors(source))
+    for rows in track(chunks(tokens), "passes"):
+        with torch.no_grad(), streaming:
+            output = model(input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False)
+        yield from output.logits
 
 
 class _Bypass(nn.Module):
@@ -199,7 +245,7 @@ def _quick_type(device: torch.device) -> torch.dtype:
 
 
 def chunks(hidden: Tensor) -> tuple[Tensor, ...]:
-    """Views of `[rows, length, width]` that are the right size for one call."""
+    """Views of `[rows, length, ...]` that are the right size for one call."""
     return torch.split(hidden, max(1, _TOKENS_PER_CALL // hidden.shape[1]))
 
 
@@ -208,9 +254,8 @@ def adapt(model: Any, outline: Outline, length: int | None) -> None:
     if not isinstance(outline, Architecture):  # a traced model is whatever transformers makes it
         return
     decoder, attention = model.get_decoder(), outline.layers[0].attention
-    if outline.converted_from == "qwen" and (
-        attention.sharpens_past or attention.rotary.thresholds
-    ):
+    is_stretched = attention.sharpens_past or attention.rotary.thresholds
+    if outline.converted_from == "qwen" and is_stretched:
         decoder.rotary_emb = rules = _FirstQwen(attention)
         for layer in decoder.layers:
             layer.self_attn.q_proj.register_forward_hook(rules.sharpen)
@@ -249,50 +294,3 @@ class _FirstQwen(nn.Module):
             return queries
         factors = self._positions[:, : queries.shape[1]].log1p() / math.log(self._base)
         return queries * factors.clamp(min=1).to(queries.dtype)
-
-
-_TOKENS_PER_PASS = 1024  # through a traced model, whose weights are read again for each
-
-
-def write_reference(source: Path, texts: Path, output: Path, device: str = "cpu") -> None:
-    artifact.verify(source)
-    checkpoint, tokens = Checkpoint(source), read_tokens(texts)
-    if is_traced(source) and device not in ("auto", "cpu"):
-        raise AssayError("a traced model's reference runs on the CPU. Leave reference_device out.")
-    device = "cpu" if is_traced(source) else str(torch_device(device))
-    note(f"computing on {device}")
-    run = _traced if is_traced(source) else partial(_built, device=device)
-    fields = artifact.origin(source) | {"settings": artifact.read_manifest(texts)["settings"]}
-    with artifact.create(
-        output, "reference", ("torch", "transformers"), **fields, device=device
-    ) as (folder, _):
-        shutil.copyfile(texts / TOKENS, folder / TOKENS)
-        shape = (*tokens.shape, checkpoint.outline.vocabulary)
-        with (folder / LOGITS).open("wb") as file:
-            header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            for logits in run(checkpoint, torch.from_numpy(tokens)):
-                if not logits.isfinite().all():
-                    raise AssayError("the model's own logits are not finite. Check its weights.")
-                file.write(logits.contiguous().numpy().data)
-
-
-def _built(checkpoint: Checkpoint, tokens: torch.Tensor, device: str) -> Iterator[torch.Tensor]:
-    model = StreamedModel(checkpoint, device)
-    hidden = model.embed(tokens)
-    for index in track(range(len(checkpoint.architecture.layers)), "layers"):
-        with model.layer(index):
-            model.advance(index, hidden)
-    note("output head")
-    yield from model.head(hidden)
-
-
-def _traced(checkpoint: Checkpoint, tokens: torch.Tensor) -> Iterator[torch.Tensor]:
-    model = lazy_model(checkpoint.folder, runs_own_code(checkpoint.folder))
-    streaming = Streaming(model, TracedTensors(checkpoint.folder))
-    for rows in track(torch.split(tokens, max(1, _TOKENS_PER_PASS // tokens.shape[1])), "passes"):
-        with torch.no_grad(), streaming:
-            logits = model(
-                input_ids=rows, attention_mask=torch.ones_like(rows), use_cache=False
-            ).logits
-        yield from logits

@@ -82,7 +82,9 @@ def test_every_runtime_and_the_reference_give_the_original_logits(name, kind, tm
         session.feed([row[:-2], row[:3]])
         actual = session.feed([[row[-2]], [row[3]]])
         np.testing.assert_allclose(actual, expected[[-2, 3]], atol=1e-4)
-    save_texts(builds.source, load_tokenizer(builds.source), [row], {}, tmp_path / "texts")
+    save_texts(
+        builds.source, load_tokenizer(builds.source), [row], {"text": "row"}, tmp_path / "texts"
+    )
     write_reference(builds.source, tmp_path / "texts", tmp_path / "reference")
     np.testing.assert_allclose(np.load(tmp_path / "reference" / LOGITS)[0], expected, atol=1e-4)
 

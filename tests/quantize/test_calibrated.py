@@ -157,7 +157,7 @@ def test_a_damaged_row_that_the_text_never_looks_up_is_named(tmp_path, value):
 def test_integers_follow_a_steady_gradient_and_ignore_noise(symmetric):
     random = np.random.default_rng(0)
     before = rtn(random.normal(size=(8, 80)).astype(np.float32), Scheme(4, 32, symmetric, True))
-    state = trainable.start(before)
+    state = trainable.trainable(before)
     for number in range(1, 51):
         gradient = torch.from_numpy(random.normal(size=(8, 80))).float()
         gradient[:4] = 1
@@ -173,7 +173,7 @@ def test_integers_follow_a_steady_gradient_and_ignore_noise(symmetric):
 
 
 def test_a_norm_moves_in_proportion_to_its_gain():
-    state = trainable.start(np.array([0, -1, 1], np.float32), offset=1)
+    state = trainable.trainable(np.array([0, -1, 1], np.float32), offset=1)
     trainable.update(state, torch.ones(3), trainable.Step(1, rate=0.1, votes=False))
     np.testing.assert_allclose(state["values"], [-0.1, -1, 0.8], rtol=1e-5)
 

@@ -11,7 +11,7 @@ from assay.quantize.gptq.balance import balancing
 from assay.quantize.gptq.solver import (
     Drift,
     Hessian,
-    Plan,
+    Sweep,
     correction,
     damped,
     gptq,
@@ -40,7 +40,7 @@ def correlated(count, width):
 
 
 def plan_for(x, scheme=INT4):
-    return Plan.of(damped(x.T @ x), scheme)
+    return Sweep.of(damped(x.T @ x), scheme)
 
 
 def error(quantized, weight):
@@ -52,12 +52,12 @@ def error(quantized, weight):
 def test_it_equals_the_unblocked_algorithm(symmetric, group_size):
     """Optimal brain surgeon, one column at a time, with the inverse Hessian updated explicitly."""
     weight, x = normal(0, 8, 160), correlated(1000, 160)
-    plan = plan_for(x, Scheme(4, group_size, symmetric, clip_search=True))
-    result = gptq(weight, plan)
+    sweep = plan_for(x, Scheme(4, group_size, symmetric, clip_search=True))
+    result = gptq(weight, sweep)
     zero_points = np.full(result.scales.shape, 8) if symmetric else result.zero_points
     pending, inverse = weight.double().numpy(), damped(x.T @ x).double().inverse().numpy()
     expected = np.empty(weight.shape)
-    for column in plan.order.tolist():
+    for column in sweep.order.tolist():
         scale, zero = result.scales[:, column // group_size], zero_points[:, column // group_size]
         expected[:, column] = np.clip(np.rint(pending[:, column] / scale) + zero, 0, 15)
         left = pending[:, column] - (expected[:, column] - zero) * scale
@@ -86,7 +86,7 @@ def test_with_inputs_that_never_fire_it_only_rounds(scheme, size, offset):
 
 
 def test_a_heads_outputs_make_up_for_each_other():
-    weight, plan = normal(0, 96, 64), plan_for(normal(3, 1000, 64))
+    weight, sweep = normal(0, 96, 64), plan_for(normal(3, 1000, 64))
     directions = normal(4, 3, 32, 2)  # each head has two that matter
     costs = directions @ directions.mT + 0.01 * torch.eye(32)
 
@@ -94,7 +94,7 @@ def test_a_heads_outputs_make_up_for_each_other():
         errors = error(result, weight).view(3, 32, 64)
         return (errors * (costs @ errors)).sum()
 
-    assert loss(gptq_by_head(weight, plan, costs)) < 0.4 * loss(gptq(weight, plan))
+    assert loss(gptq_by_head(weight, sweep, costs)) < 0.4 * loss(gptq(weight, sweep))
 
 
 def test_balancing_helps_where_a_few_inputs_are_large():

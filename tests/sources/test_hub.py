@@ -19,7 +19,7 @@ from tiny import shared
 SCRIPT = """
 import pathlib
 from assay.config import Model
-from assay.stages.download import download
+from assay.checkpoint.pin import download
 download(Model(source=sys.argv[1], revision=sys.argv[2]), pathlib.Path("source"))
 """
 
@@ -46,7 +46,7 @@ def test_a_download_is_pinned_linked_and_free_of_code(hub, tmp_path):
 def test_trusted_code_comes_with_the_config_and_from_the_top_level_only(tmp_path):
     script = """
 from assay.config import Model
-from assay.model.hub import fetch_config
+from assay.sources.hub import fetch_config
 fetch_config(Model(source="a/tiny", trust_remote_code=True))
 """
     with serving({"config.json": b"{}"} | CODE | UNWANTED, tmp_path) as run:
@@ -65,10 +65,9 @@ def test_a_token_opens_a_gated_model_and_is_written_nowhere(hub, tmp_path):
 
 
 def test_a_transfer_that_is_cut_short_is_refused_and_made_up_for(builds, tmp_path):
-    hurried = f"import time; time.sleep = lambda _: None{SCRIPT}"  # 1 s before each of 5 retries
     cut = ["model.safetensors"]
     with serving(files_of(builds.root / "model"), tmp_path, cut) as run:
-        assert "refused: the download of a/tiny was cut short" in run(hurried, "a/tiny", "main")[0]
+        assert "refused: the download of a/tiny was cut short" in run(SCRIPT, "a/tiny", "main")[0]
         assert not (tmp_path / "source").exists()
         cut.clear()
         assert run(SCRIPT, "a/tiny", "main")[1].count("tokenizer.json") == 1
@@ -121,24 +120,22 @@ def test_pickled_weights_are_fetched_if_there_are_no_others(builds, tmp_path):
 
 def test_a_chosen_cache_serves_a_run_that_is_offline(builds, tmp_path):
     script = SCRIPT.replace("revision=sys.argv[2]", "cache=sys.argv[2]")
-    offline = f"import os; os.environ['HF_HUB_OFFLINE'] = '1'{script}"
     (tmp_path / "file").touch()
     with serving(files_of(builds.root / "model"), tmp_path) as run:
         assert "the cache file cannot be made" in run(script, "a/tiny", "file")[0]
-        assert "HF_HUB_OFFLINE is set" in run(offline, "a/tiny", "mine")[0]
+        assert "HF_HUB_OFFLINE is set" in run(script, "a/tiny", "mine", HF_HUB_OFFLINE="1")[0]
         count = len(run(script, "a/tiny", "mine")[1])
         shutil.rmtree(tmp_path / "source")
-        assert len(run(offline, "a/tiny", "mine")[1]) == count
+        assert len(run(script, "a/tiny", "mine", HF_HUB_OFFLINE="1")[1]) == count
     assert read_manifest(tmp_path / "source")["revision"] == COMMIT
     assert (tmp_path / "source/model.safetensors").resolve().is_relative_to(tmp_path / "mine")
 
 
 CONFIG = "adapter_config.json"
 IN_TURN = """
-import pathlib, time
+import pathlib
 from assay.config import Model
-from assay.stages.download import download
-time.sleep = lambda _: None  # between the client's retries
+from assay.checkpoint.pin import download
 for name in sys.argv[1:]:
     try:
         download(Model(source=f"a/{name}"), pathlib.Path(name))

@@ -30,7 +30,7 @@ def fetch(model):
     """The folder with the model's own files, and the commit that they come from."""
     source = Source(model)
     source.fetch()
-    return source.parts[0].folder, source.commit(source.parts[0])
+    return source.parts[0].folder, source.parts[0].commit
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 from assay.checkpoint.gptq_awq import PARTS, PackedMatrix
-from assay.checkpoint.weight_map import Place, find_places
+from assay.checkpoint.weight_map import Location, weight_map
 from assay.errors import AssayError
 from assay.model import read_outline
 from assay.model.architecture import Architecture, as_architecture
@@ -43,7 +43,7 @@ class Checkpoint:
         self._tensors = tensors or (
             TracedTensors(folder) if traced and (folder / WEIGHT_MAP).exists() else Tensors(folder)
         )
-        self._places = {} if traced else find_places(self.architecture, self._tensors)
+        self._weight_map = {} if traced else weight_map(self.architecture, self._tensors)
         self._bands = {
             table.weight: names
             for table in self.outline.tables
@@ -63,10 +63,10 @@ class Checkpoint:
             )
         for name, shape in self.outline.shapes.items():
             if not (self.is_quantized(name) or name in self.packed or name in self._bands):
-                place = self._places.get(name, Place(name, shape, slice(None)))
-                if name == f"{HEAD}.weight" and place.name not in self._tensors:
-                    raise no_head(self._tensors.folder, place.name)
-                self._tensors.require(place.name, place.shape)
+                location = self._weight_map.get(name, Location(name, shape, slice(None)))
+                if name == f"{HEAD}.weight" and location.name not in self._tensors:
+                    raise no_head(self._tensors.folder, location.name)
+                self._tensors.require(location.name, location.shape)
 
     @property
     def architecture(self) -> Architecture:
@@ -82,7 +82,9 @@ class Checkpoint:
     @property
     def unused(self) -> list[str]:
         """The stored tensors that no layer reads, of a float, GPTQ or AWQ checkpoint."""
-        stored = {n: self._places[n].name if n in self._places else n for n in self.outline.shapes}
+        stored = {
+            n: self._weight_map[n].name if n in self._weight_map else n for n in self.outline.shapes
+        }
         used = {*stored.values(), f"{HEAD}.weight"}  # a tied head has been compared
         for name in self.packed:  # auto-gptq's bias has been found to be zero
             used |= {stored[name].removesuffix("weight") + part for part in (*PARTS, "bias")}
@@ -96,8 +98,8 @@ class Checkpoint:
         return self._bands.get(name, [name])
 
     def stored(self, name: str) -> NDArray[Any]:
-        if place := self._places.get(name):
-            return self._tensors.rows(place.name, place.rows)
+        if location := self._weight_map.get(name):
+            return self._tensors.rows(location.name, location.rows)
         return self._tensors[name]
 
     def floats(self, name: str) -> Floats:
@@ -141,9 +143,9 @@ class Checkpoint:
 
     def _packed(self, matrix: Linear) -> PackedMatrix | None:
         rows = slice(None)
-        if place := self._places.get(matrix.weight):
-            name, rows = place.name.removesuffix(".weight"), place.rows
-            matrix = replace(matrix, name=name, outputs=place.shape[0])
+        if location := self._weight_map.get(matrix.weight):
+            name, rows = location.name.removesuffix(".weight"), location.rows
+            matrix = replace(matrix, name=name, outputs=location.shape[0])
         if f"{matrix.name}.qweight" not in self._tensors:
             return None
         if self.packing is None:
@@ -157,7 +159,7 @@ class Checkpoint:
         """A file may hold it under the embedding's name, the head's, or both."""
         table, head = self.outline.embedding.weight, f"{HEAD}.weight"
         if head in self._tensors and table not in self._tensors:
-            self._places[table] = Place(head, self.outline.shapes[table], slice(None))
+            self._weight_map[table] = Location(head, self.outline.shapes[table], slice(None))
         elif has_own_head(self._tensors, table):
             # transformers would keep both, so building from one would give another model.
             raise AssayError(

@@ -29,7 +29,7 @@ from assay.model import is_traced
 from assay.model.configuration import TIED, read_architecture, text_name
 from assay.model.families import CONVERTED_FROM, EMBEDDING, HEAD, ORIGINALS
 from assay.model.traced.lazy_model import lazy_model
-from assay.model.traced.probe import load_model, path_of
+from assay.model.traced.probe import load_model, table_paths
 from assay.sources import read_json, write_json
 from assay.sources.lineage import Part
 from assay.sources.tensors import Tensors, as_array, stored_type
@@ -39,7 +39,7 @@ _FACTOR = re.compile(
     r"(?P<module>.+?)\.(?P<own>(base_layer\.|token_adapter\.)*"
     r"(lora|ia3|hada|lokr|trainable_tokens)_.+)"
 )
-_HOLDERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.)")
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.)")
 _ADAPTER_NAME = re.compile(r"\.default(?=\.|$)")
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")  # of a layer or an expert
 _TOKEN_ROWS = "token_adapter."  # trainable tokens beside a LoRA
@@ -64,8 +64,7 @@ def merge_adapters(
     if is_traced(folder):
         model = lazy_model(folder, own_code)
         base = _with_modules(base, adapters, model, own_code)
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
-        embedding, head = (path_of(model, table) for table in ends)
+        embedding, head = table_paths(model)
         is_tied = bool(getattr(model.config, TIED, False))
         unused = base.shapes.keys() - model.state_dict().keys()
     else:
@@ -107,7 +106,9 @@ class _Adapter:
             if found := _FACTOR.fullmatch(name):
                 self.factors[found["module"]][found["own"]] = key
             else:
-                (self.copies if self._is_copy(name) else self.wholes)[_HOLDERS.sub("", name)] = key
+                (self.copies if self._is_copy(name) else self.wholes)[
+                    _PEFT_WRAPPERS.sub("", name)
+                ] = key
         if not (self.factors or self.copies):
             raise AssayError(
                 f"{self.source}: {part.adapter} holds no adapter for a text model's layers. "
@@ -209,21 +210,21 @@ class _Merged(Tensors):
         """`model` is a traced model without weights, which says what kind each module is."""
         self.folder, self._adapter, self._model = base.folder, adapter, model
         self._embedding, self._head = tables
-        self._places = {name: (base, name) for name in base.shapes}
+        self._holders = {name: (base, name) for name in base.shapes}
         self._merge = lru_cache(1)(self._merged_module)  # a weight's bias is read right after it
         embedding, head = pair = [f"{table}.weight" for table in tables]
         if is_tied and (shared := next((name for name in pair if name in base), None)):
-            self._places |= dict.fromkeys(pair, (base, shared))
-        modules = _modules(self._places)
+            self._holders |= dict.fromkeys(pair, (base, shared))
+        modules = _modules(self._holders)
         found = {path: _find(path, modules) for path in sorted(adapter.modules)}
-        if strays := [path for path, module in found.items() if module is None]:
+        if lost := [path for path, module in found.items() if module is None]:
             raise AssayError(
-                f"{adapter.source} adapts {strays[0]}, which its base does not have ({len(strays)} "
+                f"{adapter.source} adapts {lost[0]}, which its base does not have ({len(lost)} "
                 f"of its {len(found)} modules match nothing). {_WRONG_BASE}"
             )
         self._paths = {str(found[path]): [path] for path in adapter.factors}
         for path, factors in adapter.factors.items():
-            if "lora_B.bias" in factors and f"{found[path]}.bias" not in self._places:
+            if "lora_B.bias" in factors and f"{found[path]}.bias" not in self._holders:
                 raise AssayError(
                     f"{adapter.source} has lora_bias, and its base has no bias in {found[path]} to "
                     "merge that into. Use an adapter that was trained without lora_bias."
@@ -235,13 +236,15 @@ class _Merged(Tensors):
                 name = f"{found[path]}.{leaf}"
                 self._check_shape(name, key)
                 is_shared = is_tied and name in pair and kind is adapter.wholes
-                self._places |= dict.fromkeys(pair if is_shared else [name], (adapter.tensors, key))
+                self._holders |= dict.fromkeys(
+                    pair if is_shared else [name], (adapter.tensors, key)
+                )
                 copied |= {found[path]} if kind is adapter.copies else set()
         self.is_tied = is_tied and self._settle_tie(copied)
-        self.shapes = {name: of.shapes[key] for name, (of, key) in self._places.items()}
+        self.shapes = {name: of.shapes[key] for name, (of, key) in self._holders.items()}
         self.dtypes = {
             name: "F32" if name.rpartition(".")[0] in self._paths else of.dtypes[key]
-            for name, (of, key) in self._places.items()
+            for name, (of, key) in self._holders.items()
         }
         if len({self.shapes[name][0] for name in (embedding, head) if name in self}) > 1:
             raise AssayError(
@@ -253,12 +256,12 @@ class _Merged(Tensors):
         module, _, leaf = name.rpartition(".")
         if module in self._paths:
             return self._merge(module)[leaf][rows]
-        of, key = self._places[name]
+        of, key = self._holders[name]
         return of.rows(key, rows)
 
     def _check_shape(self, name: str, key: str) -> None:
-        shape, place = self._adapter.tensors.shapes[key], self._places.get(name)
-        own = place[0].shapes[place[1]] if place else None
+        shape, holder = self._adapter.tensors.shapes[key], self._holders.get(name)
+        own = holder[0].shapes[holder[1]] if holder else None
         free = name.rpartition(".")[0] in (self._embedding, self._head)  # its rows may differ
         if own is None or shape[free:] != own[free:]:
             raise AssayError(
@@ -280,7 +283,7 @@ class _Merged(Tensors):
             is_alike = not rows or (shares_rows and None not in rows)
             is_tied = is_alike and not copied.intersection(tables)
         if is_tied:
-            self._places.pop(f"{self._head}.weight", None)
+            self._holders.pop(f"{self._head}.weight", None)
             self._paths.pop(self._head, None)
         elif shares_rows:
             self._paths[self._head] = inputs + outputs
@@ -289,7 +292,7 @@ class _Merged(Tensors):
     def _merged_module(self, module: str) -> dict[str, NDArray[Any]]:
         self._merge.cache_clear()  # before the next one takes its memory
         own = {}
-        for name, (of, key) in self._places.items():
+        for name, (of, key) in self._holders.items():
             if name.rpartition(".")[0] == module:
                 of.require(key, of.shapes[key])
                 own[name.rpartition(".")[2]] = _tensor(of[key])
@@ -340,7 +343,7 @@ def _with_modules(base: Tensors, adapters: list[_Adapter], model: Any, own_code:
     known, prefix = model.state_dict().keys(), f"{model.base_model_prefix}."
     base = Renamed(base, {prefix + n if prefix + n in known else n: n for n in base.shapes})
     wanted = {path for adapter in adapters for path in adapter.modules}
-    stored = _modules(base.shapes) | {path_of(model, model.get_output_embeddings())}
+    stored = _modules(base.shapes) | {table_paths(model)[1]}
     held = _modules(known)
     if any(_find(path, held) and not _find(path, stored) for path in wanted):
         return _Loaded(base.folder, load_model(base.folder, base, own_code)[0])

@@ -68,8 +68,8 @@ class PackedMatrix:
         """What the small tensors show to be wrong, without reading the weights."""
         self._group_size(np.sort(self._owners()))
         # auto-gptq writes zeros for a bias that the layer does not have.
-        stray = not self._linear.has_bias and self._linear.bias in self._tensors
-        if stray and self._part("bias").any():
+        is_extra = not self._linear.has_bias and self._linear.bias in self._tensors
+        if is_extra and self._part("bias").any():
             raise AssayError(
                 f"{self._where} has a bias, but config.json gives it none. "
                 "Use the config that belongs to these weights."

@@ -11,6 +11,7 @@ from assay.checkpoint.gptq_awq import as_gptq
 from assay.errors import AssayError
 from assay.model import read_outline
 from assay.model.outline import check_widths, dividing_group_size
+from assay.records import WeightsManifest
 from assay.sources import read_json, write_json
 from assay.sources.files import copy_companions
 from assay.sources.quantization_config import IN_CONFIG, SETTINGS, read_packing
@@ -26,11 +27,11 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
     if not read_outline(source).can.save_as_gptq:
         raise AssayError("a traced model cannot be saved as a GPTQ checkpoint. Use its variants.")
     artifact.verify(weights)
-    checkpoint, recipe = Checkpoint(weights), artifact.read_manifest(weights)["settings"]
-    architecture, symmetric = checkpoint.architecture, recipe["symmetric"]
+    checkpoint, recipe = Checkpoint(weights), WeightsManifest.read(weights).settings
+    architecture, symmetric = checkpoint.architecture, bool(recipe.symmetric)
     check_widths(architecture)
-    group_size = dividing_group_size(architecture, recipe["group_size"])
-    if "int4" in recipe.get("overrides", {}).values():  # its groups may be smaller than int8's
+    group_size = dividing_group_size(architecture, recipe.group_size)
+    if "int4" in getattr(recipe, "overrides", {}).values():  # its groups may be smaller
         inner = [m.weight for m in architecture.matrices if checkpoint.is_quantized(m.weight)]
         group_size = math.gcd(group_size, *(checkpoint.quantized(n).group_size for n in inner))
     exceptions: dict[str, Any] = {}  # by gptqmodel's patterns; a minus leaves a matrix float
@@ -38,15 +39,15 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
         "quant_method": "gptq",
         # More loaders read the first format, but they disagree about a zero point of 0.
         "checkpoint_format": "gptq" if symmetric else "gptq_v2",
-        "bits": recipe["bits"],
+        "bits": recipe.bits,
         "group_size": group_size,
         "sym": symmetric,
         "desc_act": False,
         "lm_head": False,
         "meta": {"quantizer": [f"llm-assay:{__version__}"]},
     }
-    fields = artifact.origin(source) | {"settings": recipe}
-    with artifact.create(output, "checkpoint", ("safetensors",), **fields) as (folder, _):
+    manifest = WeightsManifest(kind="checkpoint", **artifact.origin(source), settings=recipe)
+    with artifact.create(output, manifest, ("safetensors",)) as folder:
         copy_companions(source, folder)
         writer = CheckpointWriter(folder, source)
         for layer in architecture.layers:
@@ -58,7 +59,7 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
                 if not isinstance(weight, QuantizedWeight):
                     exceptions[f"-:{pattern}"], shard[name] = {}, to_fp16(name, weight)
                     continue
-                if weight.bits != recipe["bits"]:
+                if weight.bits != recipe.bits:
                     exceptions[f"+:{pattern}"] = {"bits": weight.bits}
                 shard |= as_gptq(module, weight.regrouped(group_size), less_one=symmetric)
             writer.add_shard(shard)

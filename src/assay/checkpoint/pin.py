@@ -18,19 +18,19 @@ from assay.artifact import BASE_CARD, CARD
 from assay.checkpoint import Checkpoint, CheckpointWriter, has_own_head
 from assay.checkpoint.weight_map import Renamed, notable, text_tensors
 from assay.config import Model
-from assay.model import check_config, foreseen
+from assay.model import check_config, foreseen, read_outline
 from assay.model.configuration import TIED, is_wrapper, text_config
-from assay.model.families import EMBEDDING, ORIGINALS, translated
-from assay.model.outline import Outline
+from assay.model.families import EMBEDDING, FAMILIES, ORIGINALS, translated
 from assay.progress import note, track, warn
-from assay.sources import read_json, write_json
+from assay.records import SourceManifest
+from assay.sources import read_json, read_optional_json, write_json
 from assay.sources.files import (
     FRONT_MATTER,
     LICENCES,
-    OWN_CODE,
     SINGLE,
     TEMPLATE,
     TOKENIZER,
+    TOKENIZER_CONFIG,
     VOCABULARIES,
     chat_templates,
     copy_code,
@@ -39,43 +39,57 @@ from assay.sources.files import (
     matching,
     weight_files,
 )
-from assay.sources.hub import Source
-from assay.sources.lineage import ADAPTER_CONFIG, Part
+from assay.sources.lineage import ADAPTER_CONFIG, Part, lineage
 from assay.sources.quantization_config import IN_CONFIG, SETTINGS, is_dense
 from assay.sources.tensors import Tensors
+from assay.sources.tokenizer import keep_tokenizer, load_tokenizer
 
 _SHARD_BYTES = 1 << 26  # a shard is held in memory until it has so many
 _SHOWN = 12
+_WITHOUT_TOKENS = ("config.json", SETTINGS)  # in the others, a token may look like a path
+_CONFIGS = (*_WITHOUT_TOKENS, "generation_config.json", TOKENIZER_CONFIG)
+_PATH_KEY = re.compile(r".*_(path|file|dir)")
+_LOCAL_PATH = re.compile(r"(/|~|\.\.?/|[A-Za-z]:[\\/]).*|.*[^/]/[^/]+/.*")  # a hub id has one slash
+_ABSOLUTE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/])[^/\\\n]+[/\\]+[^/\\\n].*")
+_CLASS_IN_FOLDER = re.compile(r"--\w+\.\w+$")  # in an auto_map
+_BASE_TAG = re.compile(r"^base_model:(\w+:)?")
+# The Trainer links to its base on the hub, also where that is a folder.
+_HUB_AND_PATH = r"https?://huggingface\.co/(?=/|~/|\.\.?/|[A-Za-z]:[\\/])"
+_LINK_TO_PATH = re.compile(rf"\[(?P<text>[^]\n]*)\]\({_HUB_AND_PATH}(?P<path>[^)\n]+)\)")
+_ADDRESS_OF_PATH = re.compile(rf"{_HUB_AND_PATH}(?P<path>[^\s)>'\"]+)")
+_STATES_LICENCE = re.compile(r"\s*---\r?\n((?!---).*\n)*?license: *\S")
+_BASE_IN_CARD = re.compile(r"(base_model:(?:adapter:|\s+(?:- )?)['\"]?)(/[^'\"\r\n]*)")
+# A processor's template may take a message's content only as a list of texts and images.
+_TEXT_AS_PARTS = (
+    "{%- set given = namespace(messages=[]) -%}{%- for m in messages -%}"
+    "{%- set parts = [{'type': 'text', 'text': m['content']}] "
+    "if m['content'] is string else m['content'] -%}"
+    "{%- set given.messages = given.messages + [{'role': m['role'], 'content': parts}] -%}"
+    "{%- endfor -%}{%- set messages = given.messages -%}"
+)
 
 
 def download(model: Model, output: Path) -> None:
     note(f"fetching {model.source}")
-    source = Source(model)
-    check_config(found := source.base.folder)  # before any weight is fetched
-    if traced := foreseen(found) is None:
-        from assay.model.traced import probe  # torch takes seconds to import
-
-        probe.check_type(found, model.trust_remote_code)
-    source.fetch()
-    *adapters, _ = source.parts
+    *adapters, base = parts = _fetch(model)
+    found, traced = base.folder, foreseen(base.folder) is None
     is_original = text_config(found)["model_type"] in ORIGINALS
     own_code = model.trust_remote_code and not is_original
-    origin, *bases = ({"source": p.model.name, "revision": source.commit(p)} for p in source.parts)
+    manifest = SourceManifest(
+        source=model.name, revision=parts[0].commit, settings=model.recorded, runs_own_code=own_code
+    )
+    manifest.bases = [{"source": p.model.name, "revision": p.commit} for p in parts[1:]] or None
     libraries = ["transformers"] * traced + ["peft"] * bool(adapters)
-    fields = origin | {"settings": model.recorded} | ({"bases": bases} if bases else {})
-    with artifact.create(output, "source", libraries, **fields) as (folder, manifest):
-        pin_companions(source.parts, folder)
-        for part in reversed(source.parts) if own_code else ():
+    with artifact.create(output, manifest, libraries) as folder:
+        _pin_companions(parts, folder)
+        for part in reversed(parts) if own_code else ():
             copy_code(part.folder, folder)
         tensors = text_tensors(found, is_built=not traced)
-        if is_wrapper(found):
-            from assay.sources.tokenizer import keep_tokenizer, load_tokenizer
-
-            original = load_tokenizer(folder, own_code)  # while the config is the wrapper's
-            _write_config(found, tensors, folder)
-            keep_tokenizer(original, folder, own_code)
-        else:
-            _write_config(found, tensors, folder)
+        # The wrapper's config decides which tokenizer it has.
+        tokenizer = load_tokenizer(folder, own_code) if is_wrapper(found) else None
+        _write_config(found, tensors, folder)
+        if tokenizer is not None:
+            keep_tokenizer(tokenizer, folder, own_code)
         if is_original:
             from assay.sources.original_tokenizers import convert_tokenizer
 
@@ -84,24 +98,38 @@ def download(model: Model, output: Path) -> None:
         if adapters:
             from assay.checkpoint.adapters import merge_adapters
 
-            merged = merge_adapters(tensors, adapters[::-1], folder, own_code, unused)
-            _write_weights(merged, folder)
-        elif isinstance(tensors, Renamed):
+            tensors = merge_adapters(tensors, adapters[::-1], folder, own_code, unused)
+        if adapters or isinstance(tensors, Renamed):
             _write_weights(tensors, folder)
         else:
             link_weights(found, folder)
-        outline: Outline
         if traced:
-            outline, unused = probe.write_outline(folder, own_code)
-        else:
-            outline = Checkpoint(folder).outline
-        _warn_of_unused(source.base.model, notable(unused))
-        manifest |= {
-            "model_type": outline.model_type,
-            "parameters": outline.parameters,
-            "exporter": outline.exporter,
-            OWN_CODE: own_code,
-        }
+            from assay.model.traced.probe import write_outline
+
+            unused = write_outline(folder, own_code)
+        _warn_of_unused(base.model, notable(unused))
+        outline = read_outline(folder) if traced else Checkpoint(folder).outline
+        manifest.model_type, manifest.exporter = outline.model_type, outline.exporter
+        manifest.parameters = outline.parameters
+
+
+def _fetch(model: Model) -> list[Part]:
+    """Its config is checked before any weight is fetched. The imports here take long."""
+    source = None
+    if not (parts := list(lineage(model))) or parts[-1].adapter:
+        from assay.sources.hub import Source
+
+        parts = (source := Source(model)).parts
+    check_config(found := parts[-1].folder)
+    if foreseen(found) is None:
+        from assay.model.traced.probe import check_type
+
+        check_type(found, model.trust_remote_code)
+    if source:
+        source.fetch()
+    for warning in filter(None, (part.warning for part in parts)):
+        warn(warning)
+    return parts
 
 
 def _write_config(found: Path, tensors: Tensors, folder: Path) -> None:
@@ -113,13 +141,18 @@ def _write_config(found: Path, tensors: Tensors, folder: Path) -> None:
         del config[IN_CONFIG]  # for which transformers would ask for compressed-tensors
     names = config.get("architectures") or ()
     is_bare = any(name.endswith("Model") and "LMHead" not in name for name in names)
-    if is_bare or is_wrapper(found):
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-        if causal := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"]):
-            config["architectures"] = [causal]
+    if (is_bare or is_wrapper(found)) and (causal := _causal_class(config["model_type"])):
+        config["architectures"] = [causal]
     if config != read_json(found / "config.json"):
-        write_json(folder / "config.json", without_paths(config))
+        write_json(folder / "config.json", _without_paths(config))
+
+
+def _causal_class(model_type: str) -> str | None:
+    if model_type in FAMILIES:  # transformers' table takes torch to import
+        return f"{model_type.removesuffix('_text').capitalize()}ForCausalLM"
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
 
 
 def _check_tensors(model: Model, checkpoint: Checkpoint) -> list[str]:
@@ -169,53 +202,29 @@ def link_weights(source: Path, folder: Path) -> list[str]:
     return names
 
 
-_TOKENIZER_CONFIG = "tokenizer_config.json"
-_WITHOUT_TOKENS = ("config.json", SETTINGS)  # in the others, a token may look like a path
-_CONFIGS = (*_WITHOUT_TOKENS, "generation_config.json", _TOKENIZER_CONFIG)
-_PATH_KEY = re.compile(r".*_(path|file|dir)")
-_LOCAL_PATH = re.compile(r"(/|~|\.\.?/|[A-Za-z]:[\\/]).*|.*[^/]/[^/]+/.*")  # a hub id has one slash
-_ABSOLUTE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/])[^/\\\n]+[/\\]+[^/\\\n].*")
-_CLASS_IN_FOLDER = re.compile(r"--\w+\.\w+$")  # in an auto_map
-_BASE_TAG = re.compile(r"^base_model:(\w+:)?")
-# The Trainer links to its base on the hub, also where that is a folder.
-_HUB_AND_PATH = r"https?://huggingface\.co/(?=/|~/|\.\.?/|[A-Za-z]:[\\/])"
-_LINK_TO_PATH = re.compile(rf"\[(?P<text>[^]\n]*)\]\({_HUB_AND_PATH}(?P<path>[^)\n]+)\)")
-_ADDRESS_OF_PATH = re.compile(rf"{_HUB_AND_PATH}(?P<path>[^\s)>'\"]+)")
-_STATES_LICENCE = re.compile(r"\s*---\r?\n((?!---).*\n)*?license: *\S")
-_BASE_IN_CARD = re.compile(r"(base_model:(?:adapter:|\s+(?:- )?)['\"]?)(/[^'\"\r\n]*)")
-# A processor's template may take a message's content only as a list of texts and images.
-_TEXT_AS_PARTS = (
-    "{%- set given = namespace(messages=[]) -%}{%- for m in messages -%}"
-    "{%- set parts = [{'type': 'text', 'text': m['content']}] "
-    "if m['content'] is string else m['content'] -%}"
-    "{%- set given.messages = given.messages + [{'role': m['role'], 'content': parts}] -%}"
-    "{%- endfor -%}{%- set messages = given.messages -%}"
-)
-
-
-def pin_companions(parts: Sequence[Part], folder: Path) -> None:
+def _pin_companions(parts: Sequence[Part], folder: Path) -> None:
     """An adapter's files stand in for its base's, but for the config."""
     origins = list(dict.fromkeys(part.folder for part in parts))
     files = matching(origins[-1], ("config.json", SETTINGS))
     # The vocabularies and added tokens of two tokenizers would not fit together.
     last = next((n for n, o in enumerate(origins) if matching(o, VOCABULARIES)), len(origins))
     for n, origin in reversed(list(enumerate(origins))):
-        tokenizer = TOKENIZER if n <= last else [_TOKENIZER_CONFIG]
+        tokenizer = TOKENIZER if n <= last else [TOKENIZER_CONFIG]
         files += matching(origin, ("generation_config.json", *tokenizer))
     for name, path in {path.name: path for path in files}.items():
         stated = read_json(path) if name in _CONFIGS else {}
-        if (cleaned := without_paths(stated, name in _WITHOUT_TOKENS)) == stated:
+        if (cleaned := _without_paths(stated, name in _WITHOUT_TOKENS)) == stated:
             shutil.copyfile(path, folder / name)
         else:
             write_json(folder / name, cleaned)
     _pin_templates(origins, folder)
-    _pin_papers(parts, origins, folder)
+    _pin_notes(parts, origins, folder)
 
 
-def without_paths(value: Any, under_any_key: bool = True) -> Any:
+def _without_paths(value: Any, under_any_key: bool = True) -> Any:
     """A JSON value. A path becomes its last name, or is left out where a loader would open it."""
     if isinstance(value, list):
-        return [without_paths(inner, under_any_key) for inner in value]
+        return [_without_paths(inner, under_any_key) for inner in value]
     if isinstance(value, str) and under_any_key and _ABSOLUTE_PATH.fullmatch(value):
         return _last(value).rpartition("--")[2] if _CLASS_IN_FOLDER.search(value) else _last(value)
     if not isinstance(value, dict):
@@ -223,7 +232,7 @@ def without_paths(value: Any, under_any_key: bool = True) -> Any:
     paths = dict(_paths(value))
     names = {key: _last(path) for key, path in paths.items() if key.endswith("name_or_path")}
     return {
-        key: names.get(key, without_paths(inner, under_any_key or key == "auto_map"))
+        key: names.get(key, _without_paths(inner, under_any_key or key == "auto_map"))
         for key, inner in value.items()
         if key in names or key not in paths
     }
@@ -256,8 +265,8 @@ def _pin_templates(origins: Sequence[Path], folder: Path) -> None:
         templates = {name: _taking_text(template) for name, template in templates.items()}
     if not templates or templates == chat_templates(folder):
         return
-    path = folder / _TOKENIZER_CONFIG
-    settings = read_json(path) if path.exists() else {}
+    path = folder / TOKENIZER_CONFIG
+    settings = read_optional_json(path)
     if templates.keys() == {"default"}:
         (folder / TEMPLATE).write_text(templates["default"], encoding="utf-8")
         if settings.pop("chat_template", None) is not None:
@@ -281,20 +290,20 @@ def _taking_text(template: str) -> str:
     return adapted if not shows_text(template) and shows_text(adapted) else template
 
 
-def _pin_papers(parts: Sequence[Part], origins: Sequence[Path], folder: Path) -> None:
+def _pin_notes(parts: Sequence[Part], origins: Sequence[Path], folder: Path) -> None:
     """Every part's licence files, and each card that states a licence, or else the first."""
     for origin in origins:
         for path in matching(origin, LICENCES):
-            _add_paper(folder / path.name, path.read_bytes())
+            _add_note(folder / path.name, path.read_bytes())
     cards = [path.read_bytes() for origin in origins for path in matching(origin, [CARD])]
     texts = [card.decode("utf-8", "surrogateescape") for card in dict.fromkeys(cards)]
     kept = [text for text in texts if _STATES_LICENCE.match(text.lstrip("\ufeff"))] or texts[:1]
     for n, text in enumerate(kept):
         cleaned = _card_without_paths(text, _known_paths(parts))
-        _add_paper(folder / (BASE_CARD if n else CARD), cleaned.encode("utf-8", "surrogateescape"))
+        _add_note(folder / (BASE_CARD if n else CARD), cleaned.encode("utf-8", "surrogateescape"))
 
 
-def _add_paper(target: Path, content: bytes) -> None:
+def _add_note(target: Path, content: bytes) -> None:
     while target.exists() and target.read_bytes() != content:
         target = target.with_name(f"{target.stem}.base{target.suffix}")
     target.write_bytes(content)
@@ -308,12 +317,9 @@ def _card_without_paths(text: str, known: set[str]) -> str:
     text = _LINK_TO_PATH.sub(lambda found: found["text"], text)
     text = _ADDRESS_OF_PATH.sub(lambda found: _last(found["path"]), text)
     for path in sorted(filter(_last, paths), key=len, reverse=True):
-        text = re.sub(rf"(?<![\w./-]){re.escape(path)}(?![\w-])", _as_name, text)
+        alone = rf"(?<![\w./-]){re.escape(path)}(?![\w-])"
+        text = re.sub(alone, lambda found: _last(found[0]), text)
     return _BASE_IN_CARD.sub(lambda found: found[1] + _last(found[2]), text)
-
-
-def _as_name(found: re.Match[str]) -> str:
-    return _last(found[0])
 
 
 def _known_paths(parts: Sequence[Part]) -> set[str]:

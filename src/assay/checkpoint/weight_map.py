@@ -14,41 +14,6 @@ from assay.model.configuration import is_wrapper, text_name
 from assay.model.families import EMBEDDING, HEAD, ORIGINALS
 from assay.sources.tensors import Tensors
 
-
-@dataclass(frozen=True)
-class Place:
-    name: str
-    shape: tuple[int, ...]
-    rows: slice
-
-
-def find_places(architecture: Architecture, stored: Container[str]) -> dict[str, Place]:
-    """A packed matrix's place is that of the weight that it stands for."""
-    modules = {name: tuple(p.name for p in parts) for name, parts in architecture.fused.items()}
-    if original := ORIGINALS.get(architecture.converted_from or ""):
-        modules |= original.modules(len(architecture.layers))
-    return _places(architecture.shapes, modules, stored)
-
-
-def _places(
-    shapes: Mapping[str, tuple[int, ...]],
-    modules: Mapping[str, tuple[str, ...]],
-    stored: Container[str],
-) -> dict[str, Place]:
-    places = {}
-    for module, parts in modules.items():
-        if f"{module}.weight" not in stored and f"{module}.qweight" not in stored:
-            continue
-        for suffix in ("weight", "bias"):
-            names = [name for part in parts if (name := f"{part}.{suffix}") in shapes]
-            total, start = sum(shapes[name][0] for name in names), 0
-            for name in names:
-                count, *rest = shapes[name]
-                rows = slice(start, start := start + count)
-                places[name] = Place(f"{module}.{suffix}", (total, *rest), rows)
-    return places
-
-
 # What torch.compile, DDP, FSDP, activation checkpointing and peft add to a module's name.
 _ANYWHERE = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _IN_FRONT = re.compile(r"^(module\.|_forward_module\.|base_model\.model\.)+")
@@ -61,6 +26,34 @@ _OTHER_SENSES = re.compile(
 _COMPUTED = re.compile(
     r"\.(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|position_ids|(attn|attention)\.bias)$"
 )
+
+
+@dataclass(frozen=True)
+class Location:
+    """Some rows of a stored tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    rows: slice
+
+
+def weight_map(architecture: Architecture, stored: Container[str]) -> dict[str, Location]:
+    """A packed matrix's location is that of the weight that it stands for."""
+    modules = {name: tuple(p.name for p in parts) for name, parts in architecture.fused.items()}
+    if original := ORIGINALS.get(architecture.converted_from or ""):
+        modules |= original.modules(len(architecture.layers))
+    shapes, found = architecture.shapes, {}
+    for module, parts in modules.items():
+        if f"{module}.weight" not in stored and f"{module}.qweight" not in stored:
+            continue
+        for suffix in ("weight", "bias"):
+            names = [name for part in parts if (name := f"{part}.{suffix}") in shapes]
+            total, start = sum(shapes[name][0] for name in names), 0
+            for name in names:
+                count, *rest = shapes[name]
+                rows = slice(start, start := start + count)
+                found[name] = Location(f"{module}.{suffix}", (total, *rest), rows)
+    return found
 
 
 class Renamed(Tensors):

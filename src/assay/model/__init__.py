@@ -5,12 +5,11 @@ A traced model's outline is known only once it has been run, so before that its 
 
 from pathlib import Path
 
-from assay.artifact import read_record
 from assay.errors import AssayError
 from assay.model.architecture import Architecture
 from assay.model.configuration import read_architecture, text_config
 from assay.model.families import FAMILIES, ORIGINALS, Keys
-from assay.model.outline import Abilities, Linear, Outline, Traced
+from assay.model.outline import Abilities, Outline, OutlineRecord, Traced
 from assay.sources import read_json
 from assay.sources.files import OUTLINE
 from assay.sources.quantization_config import quantized_with, read_packing
@@ -45,12 +44,9 @@ def abilities_of(folder: Path) -> Abilities:
 
 def read_outline(folder: Path) -> Outline:
     """Of a source, or of a folder that was made from one."""
-    if not is_traced(folder):
-        return read_architecture(folder)
-    fields = read_record(folder / OUTLINE)["outline"]
-    tables = {name: Linear(**fields[name]) for name in ("embedding", "head")}
-    layers = [[Linear(**matrix) for matrix in layer] for layer in fields["layers"]]
-    return Traced(**(fields | tables | {"layers": layers}))
+    if is_traced(folder):
+        return OutlineRecord.read(folder / OUTLINE).outline
+    return read_architecture(folder)
 
 
 def check_config(folder: Path) -> None:

@@ -1,4 +1,7 @@
-"""What `config.json` says about a model, checked against what the builder implements."""
+"""What `config.json` says about a model, checked against what the builder implements.
+
+A vision model is a wrapper around a text model, which is read alone.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -60,6 +63,15 @@ _SIZES = {
 }
 
 
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+_LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
+
+
 def is_wrapper(folder: Path) -> bool:
     return str(read_json(folder / "config.json").get("model_type")) in WRAPPERS
 
@@ -95,15 +107,6 @@ def text_name(name: str) -> str | None:
         rest = name[found.end() :]
         return rest if rest.startswith(HEAD) else f"model.{rest}"
     return name if f"{name}.".startswith((*_IN_DECODER, f"{HEAD}.")) else None
-
-
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-}
-_LAYER_TYPES = {"full_attention": False, "sliding_attention": True}
 
 
 def read_architecture(folder: Path) -> Architecture:

@@ -10,6 +10,10 @@ EMBEDDING, LAYERS, FINAL_NORM, HEAD = "model.embed_tokens", "model.layers", "mod
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
 OUTPUT, DOWN = "self_attn.o_proj", "mlp.down_proj"
+CONVERTED_FROM = "converted_from"  # in a translated config, the `model_type` that it had
+
+_CARRIED = ("bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "quantization_config")
+_GLM_4_VOCABULARY = 100_000  # the earlier ones have less
 
 Keys = Mapping[str, Any]
 
@@ -124,18 +128,13 @@ FAMILIES = {
 }
 
 
-# Models that come with code of their own, and are one of transformers' under other names.
-#
-# That code is never run. Their configs are translated, and their tensors found by these names.
-
-CONVERTED_FROM = "converted_from"  # in a translated config, the `model_type` that it had
-
-_CARRIED = ("bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "quantization_config")
-_GLM_4_VOCABULARY = 100_000  # the earlier ones have less
-
-
 @dataclass(frozen=True)
 class Original:
+    """A model that comes with code of its own, and is one of the families under other names.
+
+    That code is never run. Its config is translated, and its tensors are found by these names.
+    """
+
     keys: Callable[[Keys], dict[str, Any]]
     required: Keys  # the only values of these keys that are implemented
     ends: Mapping[str, str]

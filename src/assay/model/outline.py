@@ -3,11 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 from assay.config import GROUP_SIZES
 from assay.errors import AssayError
+from assay.records import Record
 
 PARTS = ("key", "value")
 Caches = dict[tuple[int, str], tuple[int, int]]  # by layer and part: the heads, and their width
@@ -59,8 +60,6 @@ class Outline(ABC):
     context: int
     embedding: Linear
     head: Linear  # the embedding itself when they are tied
-    # What the head's columns are multiplied by before they are rounded to nearest.
-    head_balance: list[float] | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
@@ -123,6 +122,10 @@ class Outline(ABC):
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
+    def balance(self, _matrix: Linear, /) -> list[float] | None:
+        """What its columns are multiplied by before they are rounded to nearest, if anything."""
+        return None
+
     def cached(self, length: int) -> int:
         """How many values all layers together keep for a row of so many tokens."""
         per_token = sum(map(math.prod, self.caches.values()))
@@ -145,6 +148,7 @@ class Traced(Outline):
     others: dict[str, list[int]]  # the shapes of the tensors that stay float
     cache_shapes: list[dict[str, list[int]]]  # by layer and part, without the rows and the tokens
     sliding_window: int | None
+    head_balance: list[float] | None
 
     @property
     def by_layer(self) -> list[list[Linear]]:
@@ -175,6 +179,14 @@ class Traced(Outline):
     @property
     def window(self) -> int | None:
         return self.sliding_window
+
+    def balance(self, matrix: Linear, /) -> list[float] | None:
+        return self.head_balance if matrix == self.head else None
+
+
+class OutlineRecord(Record):
+    kind: str = "outline"
+    outline: Traced
 
 
 def bands(table: Linear) -> dict[Linear, slice]:

@@ -9,16 +9,14 @@ from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError
 from assay.gpus import Target, missing_code
 
-# A way round a race in the MKL that torch's x86 wheels carry.
-#
-# MKL chooses its vector kernels on first use. If that is on several threads at once, one of them
-# may
-# get a kernel that is right to four digits only, which is enough to spoil the fp32 reference.
-
 
 @cache
 def settle_math() -> None:
-    """Before a process computes anything. One value is computed on one thread."""
+    """Call this before a process computes anything. It computes one value on one thread.
+
+    MKL chooses its vector kernels on first use. If that is on several threads at once, one of them
+    may get a kernel that is right to four digits only, which spoils the fp32 reference.
+    """
     one = torch.ones(1, dtype=torch.float32, device="cpu")
     for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
         function(one)

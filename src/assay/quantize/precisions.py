@@ -82,12 +82,11 @@ class Precisions:
     @property
     def bits_per_weight(self) -> float:
         model = self._outline
-        vectors = (
-            model.parameters - sum(m.outputs * m.inputs for m in model.matrices)
-        ) * _VECTOR_BITS
+        vectors = model.parameters - sum(m.outputs * m.inputs for m in model.matrices)
         if self._recipe.writes_factors:  # of each table, which may become two bands
-            vectors += 2 * len(model.tables) * model.embedding.inputs * _VECTOR_BITS
-        return (vectors + sum(self._bits(*pair) for pair in self.of.items())) / model.parameters
+            vectors += 2 * len(model.tables) * model.embedding.inputs
+        matrices = sum(self._bits(*pair) for pair in self.of.items())
+        return (vectors * _VECTOR_BITS + matrices) / model.parameters
 
     def spend_budget(self, losses: Mapping[Linear, float]) -> None:
         """Give 8 bits to the matrices that lose the most at 4, per bit that it costs.

@@ -8,10 +8,12 @@ from functools import partial
 import numpy as np
 
 from assay.checkpoint import Checkpoint, Stored
-from assay.model.outline import Linear, Outline, pieces
+from assay.model.outline import pieces
 from assay.progress import track
 from assay.quantize.grid import Scheme, Schemes, fit_grid
 from assay.weights import Floats, QuantizedWeight, in_groups, to_fp16
+
+_VALUES_PER_TASK = 1 << 19  # only this much of a matrix is held in fp32 by each thread
 
 
 def rtn(weight: Floats, scheme: Scheme) -> QuantizedWeight:
@@ -23,9 +25,6 @@ def rtn(weight: Floats, scheme: Scheme) -> QuantizedWeight:
     return grid.holding(integers.astype(np.uint8).reshape(len(weight), -1)[:, : weight.shape[1]])
 
 
-_VALUES_PER_TASK = 1 << 19  # only this much of a matrix is held in fp32 by each thread
-
-
 def quantize_rtn(
     checkpoint: Checkpoint, schemes: Schemes, threads: int = 1
 ) -> Iterator[dict[str, Stored]]:
@@ -35,10 +34,8 @@ def quantize_rtn(
             pending = {}
             kept: dict[str, Stored] = {}
             for matrix in part:
-                read = (
-                    checkpoint.floats if matrix.weight in checkpoint.packed else checkpoint.stored
-                )
-                whole = read(matrix.weight)
+                is_packed = matrix.weight in checkpoint.packed
+                whole = (checkpoint.floats if is_packed else checkpoint.stored)(matrix.weight)
                 for piece, rows in pieces(matrix, schemes).items():
                     name, stored = piece.weight, whole[rows]
                     if (scheme := schemes[piece]) is None:
@@ -46,30 +43,20 @@ def quantize_rtn(
                         continue
                     step = max(1, _VALUES_PER_TASK // matrix.inputs)
                     strips = [stored[at : at + step] for at in range(0, len(stored), step)]
-                    balance = _balance(checkpoint.outline, matrix)
+                    balance = checkpoint.outline.balance(matrix)
                     pending[name] = pool.map(partial(_rounded, scheme, balance), strips)
             yield kept | {name: QuantizedWeight.stack(list(done)) for name, done in pending.items()}
 
 
-def _balance(outline: Outline, matrix: Linear) -> Floats | None:
-    if matrix == outline.head and outline.head_balance:
-        return np.array(outline.head_balance, np.float32)
-    return None
-
-
-def _rounded(scheme: Scheme, balance: Floats | None, strip: Floats) -> QuantizedWeight:
+def _rounded(scheme: Scheme, balance: list[float] | None, strip: Floats) -> QuantizedWeight:
     if balance is None:
         return rtn(strip.astype(np.float32), scheme)
-    return replace(rtn(strip.astype(np.float32) * balance, scheme), factors=np.reciprocal(balance))
+    factors = np.array(balance, np.float32)
+    return replace(rtn(strip.astype(np.float32) * factors, scheme), factors=np.reciprocal(factors))
 
 
 def import_weights(checkpoint: Checkpoint) -> Iterator[dict[str, Stored]]:
     """Yield each layer's matrices, then the embedding and the head. Float ones stay float."""
     for part in track(checkpoint.architecture.parts, "import"):
-        names = [matrix.weight for matrix in part]
-        yield {
-            name: checkpoint.packed[name].read()
-            if name in checkpoint.packed
-            else checkpoint.stored(name)
-            for name in names
-        }
+        names, packed = [matrix.weight for matrix in part], checkpoint.packed
+        yield {n: packed[n].read() if n in packed else checkpoint.stored(n) for n in names}

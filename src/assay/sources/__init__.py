@@ -1,6 +1,7 @@
 """Where models and texts come from: hubs, folders and the files in them. Here, their JSON."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+    """In one step, since another job may be reading or writing a file in a hub's cache."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(json.dumps(content, indent=2) + "\n")
+    partial.replace(path)
 
 
 def dangling(path: Path) -> AssayError:
     return AssayError(
         f"{path} points to a file that is gone: the hub's cache was cleared or the model was "
-        f"moved. Delete {path.parent} and run the workflow again."
+        "moved. Correct the link, or if it is under results/, run the workflow again."
     )

@@ -3,10 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-# The openings that a model continues to make its own calibration and parity texts.
-#
-# The two lists share nothing. Each takes its kinds in turn, so that a few samples cover them all.
-
 
 @dataclass(frozen=True)
 class Chat:
@@ -15,6 +11,8 @@ class Chat:
     message: str
 
 
+# The openings that a model continues to make its own calibration and parity texts. The two lists
+# share nothing. Each takes its kinds in turn, so that a few samples cover them all.
 CALIBRATION: tuple[str | Chat, ...] = (
     "The Baltic Sea is a shallow arm of the Atlantic, bordered by",
     Chat("Explain how a refrigerator keeps food cold."),

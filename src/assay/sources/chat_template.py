@@ -1,4 +1,8 @@
-"""A chat as its template writes it, and which control tokens in that are the template's own."""
+"""A chat as its template writes it, and which control tokens in that are the template's own.
+
+The template is given the messages as they are, since it may trim, split or test them. To see where
+their characters end up, it is then given them again with some characters changed.
+"""
 
 import json
 import re
@@ -14,9 +18,16 @@ from tokenizers import AddedToken, Tokenizer
 from assay.errors import AssayError
 
 Span = tuple[int, int]
+Messages = list[dict[str, Any]]
+_Render = Callable[[Messages], str]
+_Position = tuple[int, str, int]  # a message, its key, and a character of that
 
 _MARKUP = re.compile(r"<(?!0x..>)\S*[^\W\d]\S*>|\[\S*[^\W\d]\S*\]")  # but not a byte, <0x0A>
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
+# Some chat templates state today's date, which would make another text each day.
+_FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"
+_ROLES = ("system", "user", "assistant", "tool", "developer", "observation", "ipython", "function")
+_MASKS = "~^%0123456789"  # which no change of case, no trimming and no JSON escape touches
 
 
 class ControlTokens:
@@ -94,24 +105,24 @@ class ControlTokens:
             raise AssayError("the text has every private-use character of Unicode. Remove them.")
         twin, real = self._twin(stand_ins)
         while True:
-            parts, places, done = list[str](), list[int](), 0
+            parts, positions, done = list[str](), list[int](), 0
             for start, end in meant:
-                places.append(start - done + (places[-1] + 1 if places else 0))
+                positions.append(start - done + (positions[-1] + 1 if positions else 0))
                 parts += [text[done:start], stand_ins[text[start:end]]]
                 done = end
             encoded = twin.encode("".join([*parts, text[done:]]), add_special_tokens=framed)
             added = encoded.special_tokens_mask  # by the post-processor, which has the real ids
             ids = [n if own else real.get(n, n) for n, own in zip(encoded.ids, added, strict=True)]
             found = {
-                (place, number)
+                (position, number)
                 for number, offsets in zip(ids, encoded.offsets, strict=True)
-                for place in range(*offsets)
+                for position in range(*offsets)
             }
             # The tokenizer passes over some tokens in the middle of a word. Those are text too.
             matched = [
                 (start, end)
-                for (start, end), place in zip(meant, places, strict=True)
-                if (place, self._ids[text[start:end]]) in found
+                for (start, end), position in zip(meant, positions, strict=True)
+                if (position, self._ids[text[start:end]]) in found
             ]
             if len(matched) == len(meant):
                 return ids
@@ -159,7 +170,7 @@ class ControlTokens:
         if not self._spelled:
             return backend.model
         if key not in self._models:
-            # A model is given spaces or the mark that replaces them, but never both.
+            # A model is given spaces or the mark that repositions them, but never both.
             names = {name: f" ▁{_PRIVATE_USE[-1]:c}{name}" for name in self._spelled} | stand_ins
             model = _renamed(json.loads(backend.to_str())["model"], names)
             self._models = {key: Tokenizer.from_str(json.dumps({"model": model})).model}
@@ -195,22 +206,6 @@ def _renamed(model: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     merges = [pair for pair in model.get("merges", ()) if not names.keys() & {*pair, "".join(pair)}]
     unknown = model.get("unk_token")
     return model | changed | {"merges": merges, "unk_token": names.get(unknown or "", unknown)}
-
-
-# A chat as its template writes it, and which control tokens in that are the template's own.
-#
-# The template is given the messages as they are, since it may trim, split or test them. To see
-# where
-# their characters end up, it is then given them again with some characters changed.
-
-Messages = list[dict[str, Any]]
-_Render = Callable[[Messages], str]
-_Place = tuple[int, str, int]  # a message, its key, and a character of that
-
-# Some chat templates state today's date, which would make another text each day.
-_FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"
-_ROLES = ("system", "user", "assistant", "tool", "developer", "observation", "ipython", "function")
-_MASKS = "~^%0123456789"  # which no change of case, no trimming and no JSON escape touches
 
 
 class ChatTemplate:
@@ -252,17 +247,17 @@ class ChatTemplate:
         spans = self.controls.find("".join(characters))
         return [(a, b) for a, b in spans if "".join(characters[a:b]) == text[a:b]]
 
-    def _suspects(self, messages: Messages) -> Iterator[_Place]:
+    def _suspects(self, messages: Messages) -> Iterator[_Position]:
         """The characters that could begin or end a token, even with another message's help."""
         for number, message in enumerate(messages):
             for key, text in message.items():
                 if not isinstance(text, str) or (key == "role" and text in _ROLES):
                     continue
-                places = [at for at, character in enumerate(text) if character in self._ends]
+                positions = [at for at, character in enumerate(text) if character in self._ends]
                 # Some templates make a token of the role. It may not be one that ends a turn.
                 if key == "role" and text.isidentifier() and not self.controls.find(text):
-                    places = [0] * any(text.lower() in token.lower() for token in self._fixed)
-                yield from ((number, key, at) for at in places)
+                    positions = [0] * any(text.lower() in token.lower() for token in self._fixed)
+                yield from ((number, key, at) for at in positions)
 
     def _examples(self) -> Iterator[str]:
         """What it writes for each role that it takes."""
@@ -281,29 +276,29 @@ class _Trace:
         self._messages, self._text, self._render = messages, text, render
         self._controls, self._mask = controls, mask
 
-    def follow(self, places: Sequence[_Place]) -> Iterator[int]:
+    def follow(self, positions: Sequence[_Position]) -> Iterator[int]:
         """All at once, unless the template then acts otherwise, as when it looks for one."""
-        if not places:
+        if not positions:
             return
-        masked = self._edited(dict.fromkeys(places, self._mask))
+        masked = self._edited(dict.fromkeys(positions, self._mask))
         if len(masked) == len(self._text):
             pairs = enumerate(zip(masked, self._text, strict=True))
             changed = [at for at, (new, old) in pairs if new != old]
             if all(masked[at] == self._mask for at in changed):
                 yield from changed
                 return
-        if len(places) == 1:
-            yield from self._follow_whole(places[0], masked)
+        if len(positions) == 1:
+            yield from self._follow_whole(positions[0], masked)
         else:
-            yield from self.follow(places[: len(places) // 2])
-            yield from self.follow(places[len(places) // 2 :])
+            yield from self.follow(positions[: len(positions) // 2])
+            yield from self.follow(positions[len(positions) // 2 :])
 
-    def _follow_whole(self, place: _Place, masked: str) -> Iterator[int]:
+    def _follow_whole(self, position: _Position, masked: str) -> Iterator[int]:
         """A token that the template looks for stays whole, with a tag on the sides that allow it.
 
         If none does, the template has cut the message there, which leaves the token out.
         """
-        number, key, start = place
+        number, key, start = position
         content = self._messages[number][key]
         if not (token := self._controls.at(content, start)):
             return
@@ -312,7 +307,7 @@ class _Trace:
         )
         last = number, key, start + len(token) - 1
         for before, after in [(tag, tag), ("", tag), (tag, "")]:
-            edits = {place: before + token[0]}
+            edits = {position: before + token[0]}
             edits[last] = edits.get(last, token[-1]) + after
             if (tagged := self._edited(edits)).replace(tag, "") == self._text:
                 for match in re.finditer(re.escape(before + token + after), tagged):
@@ -324,10 +319,12 @@ class _Trace:
             starts = [match.start() for match in re.finditer(re.escape(token), self._text)]
             yield starts[ahead.count(token)]
 
-    def _edited(self, edits: dict[_Place, str]) -> str:
+    def _edited(self, edits: dict[_Position, str]) -> str:
         """The chat with other text in place of some characters. Empty if it is then refused."""
         messages = [dict(message) for message in self._messages]
-        texts = {(n, key): list(messages[n][key]) for n, key in {place[:2] for place in edits}}
+        texts = {
+            (n, key): list(messages[n][key]) for n, key in {position[:2] for position in edits}
+        }
         for (number, key, at), text in edits.items():
             texts[number, key][at] = text
         for (number, key), characters in texts.items():

@@ -15,10 +15,18 @@ from assay.config.base import suggest
 from assay.config.sections import MOST_PROMPTS, Answers, file_of
 from assay.config.text import LONGEST_ROW, plain, read_lines, read_start
 from assay.errors import AssayError
-from assay.sources.tables import READERS, Row, parse_json, suffix_of
+from assay.sources.tables import READERS, Located, parse_json, suffix_of
+
+Messages = list[dict[str, Any]]
+Document = str | Messages
 
 _FORM = "hf://datasets/owner/name/path, with @revision after the name if wanted"
 _ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/\w+/\w+|[^/]+))?/?(.*)", re.ASCII)
+_CHAT_COLUMNS = ("messages", "conversations")
+_USUAL_COLUMNS = ("text", *_CHAT_COLUMNS)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_PROMPT_COLUMNS = ("prompt", *_USUAL_COLUMNS)
+_MOST_WITHOUT = 1000  # rows at the start that may lack the column
 
 
 @dataclass(frozen=True)
@@ -37,14 +45,6 @@ def parse_address(text: str) -> Address | None:
     return Address(match[1], match[2] and unquote(match[2]), match[3].rstrip("/"))
 
 
-Messages = list[dict[str, Any]]
-Document = str | Messages
-
-_CHAT_COLUMNS = ("messages", "conversations")
-USUAL_COLUMNS = ("text", *_CHAT_COLUMNS)
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-
-
 def read_documents(path: Path, column: str | None, most: int = LONGEST_ROW) -> Iterator[Document]:
     """Blank ones are left out, and each text is cut after `most` characters.
 
@@ -52,20 +52,20 @@ def read_documents(path: Path, column: str | None, most: int = LONGEST_ROW) -> I
     """
     reader = READERS.get(suffix_of(path))
     if reader is None:
-        check_no_column(path, column)
+        _check_no_column(path, column)
         if text := read_start(path, most):
             yield text
         return
-    for where, row in reader(path, [column.lower()] if column else USUAL_COLUMNS):
-        with located(path, where):
+    for where, row in reader(path, [column.lower()] if column else _USUAL_COLUMNS):
+        with _naming(path, where):
             if isinstance(row, dict):
-                if not any(map(is_filled, row.values())):
+                if not any(map(_is_filled, row.values())):
                     continue
                 # The first row decides, so that no file gives a mix of columns.
-                column = column or usual_column(row, USUAL_COLUMNS)
-                document = as_document(row[key_of(row, column)], column)
+                column = column or _usual_column(row, _USUAL_COLUMNS)
+                document = _as_document(row[_key_of(row, column)], column)
             else:
-                document = as_document(row)
+                document = _as_document(row)
         if isinstance(document, str):
             yield document[:most]
         elif document:
@@ -73,19 +73,19 @@ def read_documents(path: Path, column: str | None, most: int = LONGEST_ROW) -> I
 
 
 @contextmanager
-def located(path: Path, where: str) -> Iterator[None]:
+def _naming(path: Path, where: str) -> Iterator[None]:
     try:
         yield
     except AssayError as error:
         raise AssayError(f"{path}: {where}: {error}") from None
 
 
-def check_no_column(path: Path, column: str | None) -> None:
+def _check_no_column(path: Path, column: str | None) -> None:
     if column is not None:
         raise AssayError(f"{path} is plain text, which has no columns. Leave column out.")
 
 
-def usual_column(row: dict[str, Any], usual: Sequence[str]) -> str:
+def _usual_column(row: dict[str, Any], usual: Sequence[str]) -> str:
     names = {name.lower() for name in row}
     if found := next((name for name in usual if name in names), None):
         return found
@@ -95,7 +95,7 @@ def usual_column(row: dict[str, Any], usual: Sequence[str]) -> str:
     )
 
 
-def key_of(row: dict[str, Any], column: str) -> str:
+def _key_of(row: dict[str, Any], column: str) -> str:
     """The column's name as the row spells it."""
     for name in (column, *row):
         if name in row and name.lower() == column.lower():
@@ -103,17 +103,17 @@ def key_of(row: dict[str, Any], column: str) -> str:
     raise AssayError(f"there is no column {column!r}. {suggest(column, row):.300}")
 
 
-def is_filled(value: Any) -> bool:
+def _is_filled(value: Any) -> bool:
     """pandas writes a missing text as NaN."""
     if isinstance(value, str):
         return bool(value) and not value.isspace()
     return value is not None and not (isinstance(value, float) and math.isnan(value))
 
 
-def as_document(value: Any, column: str = "") -> Document | None:
-    if is_filled(value) and isinstance(value, str) and column.lower() in _CHAT_COLUMNS:
+def _as_document(value: Any, column: str = "") -> Document | None:
+    if _is_filled(value) and isinstance(value, str) and column.lower() in _CHAT_COLUMNS:
         value = parse_json(value, "the chat")
-    if not is_filled(value):
+    if not _is_filled(value):
         return None
     if isinstance(value, str):
         return _clean(value)
@@ -136,10 +136,6 @@ def _clean(text: str) -> str:
     return text.replace("\r\n", "\n").encode(errors="replace").decode()
 
 
-_COLUMNS = ("prompt", *USUAL_COLUMNS)
-_MOST_WITHOUT = 1000  # rows at the start that may lack the column
-
-
 @dataclass(frozen=True)
 class PromptRow:
     number: int  # from 1, without a table's line of names
@@ -152,10 +148,10 @@ class PromptRow:
 def read_prompts(path: Path, column: str | None) -> Iterator[PromptRow]:
     """Each row of a table, or each line of a plain text up to the last that is not blank."""
     if reader := READERS.get(suffix_of(path)):
-        wanted = [column.lower()] if column else _COLUMNS
+        wanted = [column.lower()] if column else _PROMPT_COLUMNS
         rows = _table(path, reader(path, wanted), column, wanted)
     else:
-        check_no_column(path, column)
+        _check_no_column(path, column)
         rows = _lines(path)
     has_any = False
     for row in rows:
@@ -211,27 +207,27 @@ def _lines(path: Path) -> Iterator[PromptRow]:
 
 
 def _table(
-    path: Path, rows: Iterator[Row], column: str | None, wanted: Sequence[str]
+    path: Path, rows: Iterator[Located], column: str | None, wanted: Sequence[str]
 ) -> Iterator[PromptRow]:
     # JSON may leave a blank cell's key out. The first row that has one decides on the column.
-    first = list[Row]()
+    first = list[Located]()
     for where, row in islice(rows, _MOST_WITHOUT):
         first.append((where, row))
-        if _has(row, wanted) or (is_filled(row) and not isinstance(row, dict)):
+        if _has(row, wanted) or (_is_filled(row) and not isinstance(row, dict)):
             break
     else:
         for where, row in first:
             if isinstance(row, dict) and row:
-                with located(path, where):
-                    key_of(row, column or usual_column(row, wanted))
+                with _naming(path, where):
+                    _key_of(row, column or _usual_column(row, wanted))
     for number, (where, row) in enumerate(chain(first, rows), 1):
-        with located(path, where):
+        with _naming(path, where):
             cell, others = (None, dict(row)) if isinstance(row, dict) else (row, {})
             if _has(row, wanted):
-                column = column or usual_column(row, wanted)
-                cell = others.pop(key_of(row, column))
-            prompt = as_document(cell, column or "" if isinstance(row, dict) else "")
-        is_blank = not prompt or not (isinstance(prompt, str) or is_filled(prompt[-1]["content"]))
+                column = column or _usual_column(row, wanted)
+                cell = others.pop(_key_of(row, column))
+            prompt = _as_document(cell, column or "" if isinstance(row, dict) else "")
+        is_blank = not prompt or not (isinstance(prompt, str) or _is_filled(prompt[-1]["content"]))
         yield PromptRow(number, where, None if is_blank else prompt, cell, others)
 
 

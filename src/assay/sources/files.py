@@ -3,23 +3,23 @@
 import re
 import shutil
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from assay.artifact import MANIFEST, read_manifest
+from assay.artifact import CARD
 from assay.config import Model
-from assay.config.text import LONGEST_ROW, read_text
+from assay.config.text import LONGEST_ROW, read_text, user_path
 from assay.errors import AssayError
+from assay.records import MANIFEST, Manifest
 from assay.sources import read_json
-from assay.sources.lineage import ADAPTER_CONFIG, lineage
+from assay.sources.lineage import ADAPTER_CONFIG, Part, lineage
 from assay.sources.quantization_config import SETTINGS, copy_plain_config, read_packing
+from assay.sources.token_ids import GENERATION_CONFIG
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # A file that holds all the tensors or lists their files. The first that a model has is used.
 ENTRIES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-QWEN_RANKS = "qwen.tiktoken"
-SOURCE_CARD = "README.source.md"
-FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)\n---[ \t\r]*(\n|$)", re.DOTALL)  # of a card
 OUTLINE = "outline.json"  # of a traced model; written by llm-assay, and never fetched
 CODE = "*.py"  # fetched for `trust_remote_code` only
 OWN_CODE = "runs_own_code"  # in a manifest, which unlike any file of the model's is the user's word
@@ -29,33 +29,26 @@ PROCESSOR_TEMPLATE = "chat_template.json"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 # A source's templates, in whichever of these, are pinned in the form that a tokenizer reads.
 TEMPLATES = (TEMPLATE, PROCESSOR_TEMPLATE, NAMED_TEMPLATES)
+_SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_TIKTOKEN = ("*.tiktoken", "tiktoken.model")
+VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", *_SENTENCEPIECE, *_TIKTOKEN)
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
+TOKENIZER = (*VOCABULARIES, TOKENIZER_CONFIG, *TOKEN_LISTS, "merges.txt")
+
+SOURCE_CARD = "README.source.md"
 BASE_CARDS = "README.base*.md"  # of an adapter's bases, which state licences of their own
 LICENCES = ("*LICEN[CS]E*", "NOTICE*", "USE_POLICY*", BASE_CARDS)
-VOCABULARIES: tuple[str, ...] = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "vocab.txt",
-    "*.tiktoken",
-)
-VOCABULARIES += ("tiktoken.model", "spiece.model", "sentencepiece.bpe.model")
-TOKENIZER = (
-    *VOCABULARIES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-)
+FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)\n---[ \t\r]*(\n|$)", re.DOTALL)  # of a card
+
 # The small files that travel with the weights.
-COMPANIONS = (
-    "config.json",
-    SETTINGS,
-    "generation_config.json",
-    *TOKENIZER,
-    TEMPLATE,
-    "README.md",
-    *LICENCES,
-)
+COMPANIONS = ("config.json", SETTINGS, GENERATION_CONFIG, *TOKENIZER, TEMPLATE, CARD, *LICENCES)
+
+
+def is_note(name: str) -> bool:
+    """Whether the file is for people, and only copied along. It decides no result."""
+    is_read = name.endswith((".safetensors", ".bin", ".py"))
+    return not is_read and any(fnmatchcase(name, p) for p in (CARD, SOURCE_CARD, *LICENCES))
 
 
 def is_pickled(name: str) -> bool:
@@ -63,7 +56,7 @@ def is_pickled(name: str) -> bool:
 
 
 def entries(folder: Path) -> list[str]:
-    return [*ENTRIES[:2], *auto_gptq_names(folder), *ENTRIES[2:]]
+    return [*ENTRIES[:2], *_auto_gptq_names(folder), *ENTRIES[2:]]
 
 
 def find_entry(folder: Path) -> str:
@@ -90,7 +83,7 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def auto_gptq_names(folder: Path) -> list[str]:
+def _auto_gptq_names(folder: Path) -> list[str]:
     """auto-gptq names its one file as its settings say, or else after its bits and groups."""
     packing = read_packing(folder)
     if packing is None:
@@ -100,7 +93,7 @@ def auto_gptq_names(folder: Path) -> list[str]:
 
 
 def runs_own_code(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() and read_manifest(folder).get(OWN_CODE) is True
+    return (folder / MANIFEST).exists() and getattr(Manifest.read(folder), OWN_CODE, None) is True
 
 
 def require_tokenizer(*folders: Path) -> None:
@@ -118,7 +111,7 @@ def chat_templates(folder: Path) -> dict[str, str]:
     files = {"default": folder / TEMPLATE} if (folder / TEMPLATE).exists() else {}
     files |= {path.stem: path for path in matching(folder, [NAMED_TEMPLATES])}
     found: dict[str, str] = {}
-    for name in ("tokenizer_config.json", PROCESSOR_TEMPLATE):
+    for name in (TOKENIZER_CONFIG, PROCESSOR_TEMPLATE):
         if not found and "default" not in files and (path := folder / name).exists():
             stated = read_json(path).get("chat_template") or {}
             try:
@@ -130,31 +123,33 @@ def chat_templates(folder: Path) -> dict[str, str]:
     return found | {name: read_text(path, LONGEST_ROW) for name, path in files.items()}
 
 
-def companions(folder: Path) -> list[Path]:
-    return matching(folder, COMPANIONS)
-
-
 def local_files(model: Model) -> list[Path]:
-    """Those that decide what is built. An edit to the model card is not worth quantizing again.
+    """Every local file that it is made from, notes included. A base's come before its adapter's."""
+    files, small = [], (*COMPANIONS, *TEMPLATES, *[CODE] * model.trust_remote_code)
+    for part in reversed(_local_parts(model)):
+        names = [ADAPTER_CONFIG, part.adapter] if part.adapter else weight_files(part.folder)
+        files += [*matching(part.folder, small), *map(part.folder.joinpath, names)]
+    return files
 
-    A base's come before its adapter's. Of a model on a hub, only a local `base` has any.
-    """
+
+def local_folders(model: Model) -> list[Path]:
+    """Every folder of the user's that it is read from: its own, its bases' and its cache."""
+    cache = [user_path(model.cache)] if model.cache else []
+    return list(dict.fromkeys([*(part.folder for part in _local_parts(model)), *cache]))
+
+
+def _local_parts(model: Model) -> list[Part]:
+    """Of a model on a hub, only a local `base` has any."""
     if not model.is_local and model.base is not None:
         model = model.model_copy(update={"source": model.base, "base": None})
-    files = []
-    for part in reversed(list(lineage(model))):
-        small = (*COMPANIONS, *TEMPLATES, *[CODE] * model.trust_remote_code)
-        files += [path for path in matching(part.folder, small) if path.name != "README.md"]
-        names = [ADAPTER_CONFIG, part.adapter] if part.adapter else weight_files(part.folder)
-        files += [part.folder / name for name in names]
-    return files
+    return list(lineage(model))
 
 
 def copy_companions(source: Path, folder: Path) -> None:
     """For a folder with other weights than the source's, and a model card of its own."""
-    for path in companions(source):
+    for path in matching(source, COMPANIONS):
         if path.name != SETTINGS:
-            shutil.copyfile(path, folder / (SOURCE_CARD if path.name == "README.md" else path.name))
+            shutil.copyfile(path, folder / (SOURCE_CARD if path.name == CARD else path.name))
     copy_description(source, folder)
 
 

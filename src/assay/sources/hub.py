@@ -1,7 +1,5 @@
 """Finding the files of a model or a data set: in a folder, on Hugging Face or on ModelScope."""
 
-import json
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -17,30 +15,27 @@ from safetensors import SafetensorError, safe_open
 
 from assay.config import Model
 from assay.config.text import user_path
-from assay.errors import AssayError, describe
-from assay.errors import DownloadError as DownloadError
+from assay.errors import AssayError, DownloadError, describe
 from assay.progress import note, warn
-from assay.sources import read_json
+from assay.sources import read_json, write_json
 from assay.sources.documents import Address, Document, read_documents
 from assay.sources.files import (
     CODE,
     COMPANIONS,
-    LICENCES,
     PROCESSOR_TEMPLATE,
     TEMPLATES,
     chat_templates,
     entries,
+    is_note,
     is_pickled,
     weight_files,
 )
-from assay.sources.lineage import ADAPTER_CONFIG, Listing, NotOnHubError, Part, lineage
+from assay.sources.lineage import ADAPTER_CONFIG, Listing, NotOnHubError, lineage
 from assay.sources.quantization_config import IN_CONFIG, SETTINGS
 from assay.sources.tables import READERS, suffix_of
 
 # The hub's client has no types of its own for a transfer that ends early.
 _CUT_SHORT = ("without sending complete message body", "Consistency check failed")
-# transformers caches none of these, or not always, and the model is the same without them.
-_PAPERS = ("README.md", *LICENCES)
 _SLOW_TOKENIZER = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
 _TRANSFERS = 8  # at a time
 _SHOWN = 8
@@ -69,9 +64,9 @@ class _Repository:
             return
         if not all(map(self._is_spare, missing)):
             raise DownloadError.offline(self.model.source)
-        if papers := [name for name in missing if _matches(name, _PAPERS)]:
+        if notes := list(filter(is_note, missing)):
             warn(
-                f"the cache lacks {', '.join(papers)} of {self.model.source}, as will its variants."
+                f"the cache lacks {', '.join(notes)} of {self.model.source}, as will its variants."
             )
 
     def _is_spare(self, name: str) -> bool:
@@ -83,7 +78,7 @@ class _Repository:
             return config.exists() and bool(read_json(config).get(IN_CONFIG))
         if name in _SLOW_TOKENIZER:
             return (self.folder / "tokenizer.json").exists()
-        return _matches(name, (*_PAPERS, CODE))  # code that is needed fails on import
+        return is_note(name) or _matches(name, [CODE])  # code that is needed fails on import
 
 
 class Source:
@@ -93,23 +88,17 @@ class Source:
         self._model = model
         self._repositories: dict[Model, _Repository] = {}
         self.parts = list(lineage(model, self._listing))
-        self.base = self.parts[-1]
 
     def fetch(self) -> None:
         for part in self.parts:
             if repository := self._repositories.get(part.model):
                 _fill(repository, part.adapter)
-            if part.warning:
-                warn(part.warning)
         unlisted = [one.model.source for one in self._repositories.values() if not one.is_listed]
         if unlisted and not any(chat_templates(part.folder) for part in self.parts):
             warn(
                 f"the cache has no chat template of {unlisted[0]}, and no list of its files. "
                 "If it is a chat model, run once without HF_HUB_OFFLINE."
             )
-
-    def commit(self, part: Part) -> str | None:
-        return part.folder.name if part.model in self._repositories else None
 
     def _listing(self, model: Model) -> Listing:
         if model not in self._repositories:
@@ -128,7 +117,7 @@ class Source:
 
 def fetch_config(model: Model) -> Path:
     """The folder with the config of the model, or of an adapter's base. No weight is fetched."""
-    return Source(model).base.folder
+    return Source(model).parts[-1].folder
 
 
 def _fill(repository: _Repository, adapter: str | None) -> None:
@@ -151,10 +140,10 @@ def _hugging_face(model: Model) -> _Repository:
     get_one = partial(hf_hub_download, name, cache_dir=_cache(model))
 
     def transfer(files: list[str]) -> None:
-        with explained(name, model.revision), ThreadPoolExecutor(_TRANSFERS) as pool:
+        with _explained(name, model.revision), ThreadPoolExecutor(_TRANSFERS) as pool:
             list(pool.map(partial(get_one, revision=folder.name), files))
 
-    with explained(name, model.revision):
+    with _explained(name, model.revision):
         if (found := _snapshot(partial(get_one, revision=model.revision))) is None:
             # It is no model. Its files say what it is, and none of them is fetched.
             names = HfApi().list_repo_files(name, revision=model.revision)
@@ -195,9 +184,7 @@ def _listed(model: Model, folder: Path) -> list[str] | None:
     names = HfApi().list_repo_files(model.source, revision=folder.name)
     with suppress(OSError):  # a cache that several people share may be read-only
         kept.parent.mkdir(exist_ok=True)
-        draft = kept.with_suffix(f".{os.getpid()}")  # another job may be reading it
-        draft.write_text(json.dumps({"files": names}))
-        draft.replace(kept)
+        write_json(kept, {"files": names})
     return names
 
 
@@ -253,7 +240,7 @@ class DataSet:
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        with explained(address.dataset, address.revision, "data set"):
+        with _explained(address.dataset, address.revision, "data set"):
             info = HfApi().dataset_info(address.dataset, revision=address.revision)
         self.commit = info.sha
         names = sorted(file.rfilename for file in info.siblings or ())
@@ -274,13 +261,13 @@ class DataSet:
         dataset = self._address.dataset
         for name in self.files:
             note(f"fetching {name}")
-            with explained(dataset, self.commit, "data set"):
+            with _explained(dataset, self.commit, "data set"):
                 path = hf_hub_download(dataset, name, repo_type="dataset", revision=self.commit)
             yield from read_documents(Path(path), column, most)
 
 
 @contextmanager
-def explained(name: str, revision: str | None, kind: str = "model") -> Iterator[None]:
+def _explained(name: str, revision: str | None, kind: str = "model") -> Iterator[None]:
     try:
         yield
     except hub_errors.GatedRepoError:

@@ -47,6 +47,11 @@ class Part:
     adapter: str | None  # the name of its file. None for the weights that the adapters change.
     warning: str | None = None  # for the download to give, since a lineage is read many times
 
+    @property
+    def commit(self) -> str | None:
+        """A hub's cache names a model's folder after it."""
+        return None if self.model.is_local else self.folder.name
+
 
 def lineage(model: Model, on_hub: Callable[[Model], Listing] | None = None) -> Iterator[Part]:
     """The model, its base if it is an adapter, and so on. Without `on_hub`, it ends at a hub."""
@@ -67,7 +72,7 @@ def lineage(model: Model, on_hub: Callable[[Model], Listing] | None = None) -> I
                 _require_float(model, folder)
             yield Part(model, folder, None, None if adapters else _of_inner_adapters(model, names))
             return
-        config = read_adapter_config(folder)
+        config = _read_adapter_config(folder)
         adapters.append(folder.resolve())
         is_beside = model.base is None and _holds_base(names)
         if is_beside and not _names_another_base(model, folder, config, on_hub):
@@ -82,7 +87,7 @@ def local_base(model: Model) -> Path | None:
     return next((part.folder for part in lineage(model) if part.adapter is None), None)
 
 
-def read_adapter_config(folder: Path) -> dict[str, Any]:
+def _read_adapter_config(folder: Path) -> dict[str, Any]:
     """It is refused if no change of the base's weights can stand for the adapter."""
     config = read_json(path := folder / ADAPTER_CONFIG)
     if not isinstance(kind := config.get("peft_type"), str):

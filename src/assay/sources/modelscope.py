@@ -1,6 +1,5 @@
 """A model's files on ModelScope, at one commit. Importing this needs the extra `modelscope`."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,7 @@ from modelscope_hub import HubApi, HubConfig, errors
 
 from assay.errors import AssayError, DownloadError, describe
 from assay.progress import warn
-from assay.sources import read_json
+from assay.sources import read_optional_json, write_json
 from assay.sources.lineage import NotOnHubError
 
 # Else the client asks a cloud's metadata service where it runs, and tells the hub.
@@ -63,10 +62,11 @@ class Snapshot:
     def _listing(self, folder: Path) -> dict[str, Any]:
         """The revision's commit and files. The last answer serves while the hub gives none."""
         path = folder / f"{quote(self._revision, safe='')}.json"
-        known = read_json(path) if path.exists() else None
+        known = read_optional_json(path)
         if known and (self._offline or known["commit"] == self._revision):
             return known
-        self._require_online()
+        if self._offline:
+            raise DownloadError.offline(self._name)
         try:
             listing = self._ask(patient=not known)
         except (errors.NetworkError, errors.ServerError, errors.RateLimitError):
@@ -77,9 +77,7 @@ class Snapshot:
         if listing != known:
             folder.mkdir(parents=True, exist_ok=True)
             for file in (path, folder / f"{listing['commit']}.json"):
-                draft = file.with_suffix(f".{os.getpid()}")  # another job may be reading it
-                draft.write_text(json.dumps(listing))
-                draft.replace(file)
+                write_json(file, listing)
         return listing
 
     def _ask(self, patient: bool) -> dict[str, Any]:
@@ -111,10 +109,6 @@ class Snapshot:
         )
         commits = (answer.json().get("Data") or {}).get("Commit")
         return commits[0]["Id"] if commits and _COMMIT.fullmatch(commits[0]["Id"]) else None
-
-    def _require_online(self) -> None:
-        if self._offline:
-            raise DownloadError.offline(self._name)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

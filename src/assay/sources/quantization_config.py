@@ -99,10 +99,8 @@ def is_dense(section: object) -> bool:
     """Whether it only describes pruned weights, which are stored as floats with their zeros."""
     if not isinstance(section, dict) or any(map(section.get, _BEYOND_SPARSITY)):
         return False
-    places = (section, section.get("sparsity_config"))
-    return {str(p["format"]) for p in places if isinstance(p, dict) and p.get("format")} == {
-        "dense"
-    }
+    parts = [one for one in (section, section.get("sparsity_config")) if isinstance(one, dict)]
+    return {str(part["format"]) for part in parts if part.get("format")} == {"dense"}
 
 
 def _settings(folder: Path) -> dict[str, Any]:

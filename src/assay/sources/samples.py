@@ -10,9 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from assay import artifact
+from assay.records import TextSettings, TextsManifest
 
 TOKENS = "tokens.npy"  # [samples, length]
 LOGITS = "logits.npy"  # [samples, length, vocabulary]
+PASSAGE = 32  # tokens; ordinary phrases are shorter
+
+Rows = Sequence[Sequence[int]]
+_Window = tuple[int, ...]
 
 
 def read_tokens(texts: Path) -> NDArray[np.int64]:
@@ -22,19 +27,12 @@ def read_tokens(texts: Path) -> NDArray[np.int64]:
 def save_texts(
     source: Path, tokenizer: Any, rows: list[list[int]], settings: dict[str, Any], output: Path
 ) -> None:
-    settings = settings | {"samples": len(rows), "length": len(rows[0])}
-    libraries = ("transformers", "onnxruntime")
-    origin = artifact.origin(source)
-    with artifact.create(output, "texts", libraries, **origin, settings=settings) as (folder, _):
+    whole = TextSettings.model_validate(settings | {"samples": len(rows), "length": len(rows[0])})
+    manifest = TextsManifest(**artifact.origin(source), settings=whole)
+    with artifact.create(output, manifest, ("transformers", "onnxruntime")) as folder:
         np.save(folder / TOKENS, np.array(rows, np.int64))
         lines = (json.dumps({"text": tokenizer.decode(row)}, ensure_ascii=False) for row in rows)
         (folder / "texts.jsonl").write_text("\n".join(lines) + "\n", encoding="utf-8")
-
-
-PASSAGE = 32  # tokens; ordinary phrases are shorter
-
-Rows = Sequence[Sequence[int]]
-_Window = tuple[int, ...]
 
 
 def shared_passage(measured: Rows, other: Rows) -> _Window | None:

@@ -1,7 +1,6 @@
 """The rows of JSONL, JSON, CSV and Parquet files. A large file is read only as far as needed."""
 
 import csv
-import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,8 +13,14 @@ from typing import Any, TextIO
 from assay.config.text import LONGEST_ROW, TOO_LONG, open_text, read_lines
 from assay.errors import AssayError, describe
 
+Located = tuple[str, Any]  # where a row is, and its content
+
 _LINES, _CHARACTERS = 100, 2**16  # at the start, which decide how the file is split
 _MOST_TITLE_LINES = 20
+_ROWS_PER_READ = 64
+_BLOCK = 2**16
+_MOST_MESSAGES = 10_000  # in the first line of JSONL, for it to be told from a list of rows
+_NOT_SPACE = re.compile(r"\S")
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,7 @@ class _Layout:
         return [name.strip() for name in next(self.reader(head))]
 
 
-def delimited_rows(
-    path: Path, wanted: Sequence[str], delimiters: str
-) -> Iterator[tuple[str, dict[str, str | None]]]:
+def _delimited(path: Path, wanted: Sequence[str], delimiters: str) -> Iterator[Located]:
     """As for `csv.DictReader` and pandas, an empty line is no row, but a line of empty cells is."""
     csv.field_size_limit(LONGEST_ROW)
     lines, skipped = read_lines(path), 0
@@ -136,32 +139,24 @@ def _count(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-Row = tuple[str, Any]  # where it is, and its content
-
-_ROWS_PER_READ = 64
-_BLOCK = 2**16
-_MOST_MESSAGES = 10_000  # in the first line of JSONL, for it to be told from a list of rows
-_NOT_SPACE = re.compile(r"\S")
-
-
-def _json_lines(path: Path, _: Sequence[str]) -> Iterator[Row]:
+def _json_lines(path: Path, _: Sequence[str]) -> Iterator[Located]:
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             yield f"line {number}", parse_json(line, f"{path}: line {number}")
 
 
-def _json(path: Path, names: Sequence[str]) -> Iterator[Row]:
+def _json(path: Path, names: Sequence[str]) -> Iterator[Located]:
     """A list, or JSONL under this suffix, as the hub's data sets often are."""
     with open_text(path) as file:
         values = _JsonValues(file, path)
         if values.takes("["):
             items = values.items()
             # In JSONL, a list is a chat. What follows it tells the two apart.
-            first = list(itertools.islice(items, 1))
+            first = list(islice(items, 1))
             if first and _is_a_message(first[0][1]):
-                first += itertools.islice(items, _MOST_MESSAGES)
+                first += islice(items, _MOST_MESSAGES)
             if not (first and values.is_past_the_list and values.peek()):
-                yield from itertools.chain(first, items)
+                yield from chain(first, items)
                 if values.peek():
                     raise values.fault("there is more after the list")
                 return
@@ -196,7 +191,7 @@ class _JsonValues:
         self._at += is_next
         return is_next
 
-    def items(self) -> Iterator[Row]:
+    def items(self) -> Iterator[Located]:
         while not self.takes("]"):
             if self._number and not self.takes(","):
                 raise self.fault("a comma or the closing bracket is missing")
@@ -242,13 +237,13 @@ def _not_json(where: str, why: str) -> AssayError:
     )
 
 
-def _parquet(path: Path, _: Sequence[str]) -> Iterator[Row]:
+def _parquet(path: Path, _: Sequence[str]) -> Iterator[Located]:
     from pyarrow import ArrowException, parquet  # too slow for a run that needs none
 
     try:
         with parquet.ParquetFile(path, buffer_size=_BLOCK, pre_buffer=False) as file:
             batches = (batch.to_pylist() for batch in file.iter_batches(_ROWS_PER_READ))
-            for number, row in enumerate(itertools.chain.from_iterable(batches), 1):
+            for number, row in enumerate(chain.from_iterable(batches), 1):
                 yield f"row {number}", row
     except (ArrowException, OSError, OverflowError, ValueError) as error:
         raise AssayError(
@@ -257,12 +252,12 @@ def _parquet(path: Path, _: Sequence[str]) -> Iterator[Row]:
 
 
 # Each also takes the names of the columns that are looked for, in lower case.
-READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Row]]] = {
+READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Located]]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,
-    ".csv": partial(delimited_rows, delimiters=",;\t|"),
-    ".tsv": partial(delimited_rows, delimiters="\t,;|"),
+    ".csv": partial(_delimited, delimiters=",;\t|"),
+    ".tsv": partial(_delimited, delimiters="\t,;|"),
     ".parquet": _parquet,
 }
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from assay.sources import read_json, write_json
+from assay.sources import read_json, read_optional_json, write_json
 
 GENERATION_CONFIG = "generation_config.json"
 _END = "eos_token_id"
@@ -29,21 +29,22 @@ class TokenIds:
         config.json often keeps its model type's default, which may be an ordinary token. So where
         the generation config names any, one of its own counts only if it is a special token.
         """
-        stated, sections = _generation_config(folder), _sections(read_json(folder / "config.json"))
+        stated = read_optional_json(folder / GENERATION_CONFIG)
+        sections = _sections(read_json(folder / "config.json"))
         if inside(stated.get(_END), vocabulary):
             special = _special_ids(tokenizer)
             for section in sections:
                 section[_END] = [n for n in inside(section.get(_END), vocabulary) if n in special]
-        places = [stated, *sections]
+        configs = [stated, *sections]
         spare = vocabulary - 1  # a row that only pads the table, if it has any
         if tokenizer is not None:
-            places.append({key: getattr(tokenizer, key) for key in _KEYS})
+            configs.append({key: getattr(tokenizer, key) for key in _KEYS})
             known = tokenizer.get_vocab()
             if spare in known.values():
                 invalid = inside([known.get(token) for token in _INVALID_BYTE], vocabulary)
                 spare = next(iter(invalid), spare)
         starts, ends, pads = (
-            [n for place in places for n in inside(place.get(key), vocabulary)] for key in _KEYS
+            [n for config in configs for n in inside(config.get(key), vocabulary)] for key in _KEYS
         )
         start, pad = next(iter(starts), None), next(iter(pads), None)
         return cls(vocabulary, start, list(dict.fromkeys(ends)), pad, spare)
@@ -56,7 +57,7 @@ class TokenIds:
         if config != read_json(folder / "config.json"):
             write_json(folder / "config.json", config)
 
-        stated = _generation_config(folder)
+        stated = read_optional_json(folder / GENERATION_CONFIG)
         new = stated or {"bos_token_id": self.start, "pad_token_id": self.pad}
         new = new | {key: self._kept(new[key]) for key in new if key.endswith("_token_id")}
         if inside(new.get(_END), self.vocabulary) != self.ends:
@@ -83,11 +84,6 @@ def _special_ids(tokenizer: Any) -> set[int]:
         return set()
     added = tokenizer.added_tokens_decoder
     return {*tokenizer.all_special_ids, *(n for n, token in added.items() if token.special)}
-
-
-def _generation_config(folder: Path) -> dict[str, Any]:
-    path = folder / GENERATION_CONFIG
-    return read_json(path) if path.exists() else {}
 
 
 def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,20 +1,28 @@
 """A model's own tokenizer."""
 
 from functools import lru_cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from assay.errors import AssayError, describe
-from assay.sources import read_json, write_json
+from assay.sources import read_optional_json, write_json
 from assay.sources.built_in_texts import TEXTS, can_encode
 from assay.sources.chat_template import ChatTemplate, ControlTokens
-from assay.sources.files import require_tokenizer, runs_own_code
+from assay.sources.files import TOKENIZER_CONFIG, require_tokenizer, runs_own_code
 
 _ATTEMPTS = 3
 _PART = 32_768  # characters that are counted at a time; a tokenizer takes 200 bytes for each
 _SEAM = 64  # tokens; more than a cut adds to a text's count
+_GEMMA = ("gemma2", "gemma3_text")
+# AutoTokenizer takes torch and three seconds to import. For a model of these types, it only loads
+# the class that the tokenizer names, which takes neither.
+_AS_NAMED = {
+    "TokenizersBackend": ("llama", "mistral", "qwen3", "phi3", "glm", "glm4", "gpt2", *_GEMMA),
+    "GPT2Tokenizer": ("llama", "gpt2"),
+    "Qwen2Tokenizer": ("qwen2", "qwen3"),
+    "GemmaTokenizer": _GEMMA,
+}
 
 
 class TooLongError(AssayError):
@@ -31,14 +39,22 @@ def load_tokenizer(folder: Path, own_code: bool = False) -> Any:
     """`own_code` is for a source that has no manifest yet to say so."""
     require_tokenizer(folder)  # transformers would make an empty one rather than fail
     try:
-        is_trusted = own_code or runs_own_code(folder)
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=is_trusted)
+        loader = getattr(import_module("transformers"), _class_name(folder))
+        return loader.from_pretrained(folder, trust_remote_code=own_code or runs_own_code(folder))
     except Exception as error:  # the tokenizers library raises the base class
         raise AssayError(
             f"the model's tokenizer does not load ({describe(error)}). "
             "Put a working tokenizer.json in its folder, or if it needs its own code and you trust "
             "that, give the model trust_remote_code: true."
         ) from None
+
+
+def _class_name(folder: Path) -> str:
+    config, own = (read_optional_json(folder / name) for name in ("config.json", TOKENIZER_CONFIG))
+    name = str(own.get("tokenizer_class")).replace("PreTrainedTokenizerFast", "TokenizersBackend")
+    is_usual = "auto_map" not in own and "model_name" not in config
+    types = _AS_NAMED.get(name := name.removesuffix("Fast"), ())
+    return name if is_usual and config.get("model_type") in types else "AutoTokenizer"
 
 
 def keep_tokenizer(original: Any, folder: Path, own_code: bool) -> None:
@@ -52,8 +68,9 @@ def keep_tokenizer(original: Any, folder: Path, own_code: bool) -> None:
         return
     if original.is_fast:
         original.backend_tokenizer.save(str(folder / "tokenizer.json"))
-        path = folder / "tokenizer_config.json"
-        settings = (read_json(path) if path.exists() else {}) | original.special_tokens_map
+        settings = (
+            read_optional_json(path := folder / TOKENIZER_CONFIG) | original.special_tokens_map
+        )
         write_json(path, settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
         now = load_tokenizer(folder, own_code)
     if _behaviour(now) != expected:

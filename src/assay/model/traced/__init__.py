@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from assay.artifact import read_record
+from assay.records import Record
 from assay.sources.files import weight_files
 from assay.sources.tensors import Tensors
 
@@ -30,15 +30,20 @@ class View(NamedTuple):
     transposed: bool = False
 
 
+class WeightMap(Record):
+    state: dict[str, dict[str, Any]]  # of transformers' model: each tensor's shape and pieces
+    views: dict[str, View]
+
+
 class TracedTensors(Tensors):
     """Has the outline's tensors. `own` gives those of transformers' model."""
 
     def __init__(self, folder: Path) -> None:
-        record = read_record(folder / WEIGHT_MAP)
-        self.folder, self.state = folder, record["state"]
+        record = WeightMap.read(folder / WEIGHT_MAP)
+        self.folder, self.state = folder, record.state
         converted = [CONVERTED] if (folder / CONVERTED).exists() else []
         self._stored = Tensors(folder, [*weight_files(folder), *converted])
-        self._views = {name: View(*view) for name, view in record["views"].items()}
+        self._views = record.views
         self.shapes, self.dtypes = {}, {}
         for name, view in self._views.items():
             shape = tuple(self.state[view.of]["shape"][view.expert is not None :])

@@ -1,4 +1,8 @@
-"""Run GPTQ over a whole model, with each projection aimed at the float model's outputs."""
+"""Run GPTQ over a whole model, with each projection aimed at the float model's outputs.
+
+The float model and the quantized one go through the text side by side. So a projection makes up
+for the errors of those before it, as far as its inputs show them.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -13,11 +17,11 @@ from assay.model.architecture import Block
 from assay.model.outline import Linear, pieces
 from assay.progress import note, track
 from assay.quantize.gptq.balance import balancing, gptq_with_factors, sources_of, with_rows_divided
-from assay.quantize.gptq.gradients import Survey, attended
+from assay.quantize.gptq.sensitivity import Survey, attended
 from assay.quantize.gptq.solver import (
     Drift,
     Hessian,
-    Plan,
+    Sweep,
     correction,
     damped,
     gptq,
@@ -28,27 +32,7 @@ from assay.quantize.grid import Schemes
 from assay.reference import StreamedModel, chunks
 from assay.weights import QuantizedWeight, to_fp16
 
-_SHARE = 0.1
-
-
-def with_strays(
-    tokens: NDArray[np.int64], vocabulary: int, random: np.random.Generator
-) -> torch.Tensor:
-    """A short text shows few of the rare tokens, and a fit to it alone serves them badly.
-
-    Each row keeps its first token, which all the others attend to.
-    """
-    is_stray = random.random(tokens.shape) < _SHARE
-    is_stray[:, 0] = False
-    return torch.from_numpy(
-        np.where(is_stray, random.integers(vocabulary, size=tokens.shape), tokens)
-    )
-
-
-# Run GPTQ over a whole model, with each projection aimed at the float model's outputs.
-#
-# The float model and the quantized one go through the text side by side. So a projection makes up
-# for the errors of those before it, as far as its inputs show them.
+_RANDOM_SHARE = 0.1
 
 
 def quantize_gptq(
@@ -59,15 +43,30 @@ def quantize_gptq(
     device: str = "cpu",
 ) -> Iterator[dict[str, Stored]]:
     """Yield each layer, then the embedding and the head, with the vectors that were scaled."""
-    run = _Run(checkpoint, schemes, tokens, survey, device)
+    both = _Calibration(checkpoint, schemes, tokens, survey, device)
     for index, layer in track(list(enumerate(checkpoint.architecture.layers)), "gptq layers"):
-        with run.model.layer(index):
-            yield run.block(index, layer.blocks[0]) | run.block(index, layer.blocks[1])
+        with both.model.layer(index):
+            yield both.block(index, layer.blocks[0]) | both.block(index, layer.blocks[1])
     note("gptq: embedding and output head")
-    yield from run.tables()
+    yield from both.tables()
 
 
-class _Run:
+def with_random_tokens(
+    tokens: NDArray[np.int64], vocabulary: int, random: np.random.Generator
+) -> Tensor:
+    """A short text shows few of the rare tokens, and a fit to it alone serves them badly.
+
+    Each row keeps its first token, which all the others attend to.
+    """
+    is_random = random.random(tokens.shape) < _RANDOM_SHARE
+    is_random[:, 0] = False
+    drawn = random.integers(vocabulary, size=tokens.shape)
+    return torch.from_numpy(np.where(is_random, drawn, tokens))
+
+
+class _Calibration:
+    """The hidden states of both models, which go through one block at a time."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -79,7 +78,7 @@ class _Run:
         self._checkpoint, self._schemes, self._survey = checkpoint, schemes, survey
         self._architecture = checkpoint.architecture
         self.model = StreamedModel(checkpoint, device)
-        rows = with_strays(tokens, self._architecture.vocabulary, np.random.default_rng(0))
+        rows = with_random_tokens(tokens, self._architecture.vocabulary, np.random.default_rng(0))
         self._float = self.model.embed(rows)
         self._quantized = self._float.clone()
 
@@ -158,7 +157,7 @@ class _Run:
         factors: Tensor,
     ) -> dict[str, Stored]:
         """The loaded layer gets the results too, with the factors taken out again."""
-        plan = functools.cache(functools.partial(Plan.of, hessian / factors / factors[:, None]))
+        sweep = functools.cache(functools.partial(Sweep.of, hessian / factors / factors[:, None]))
         done: dict[str, Stored] = {}
         for linear, weight in zip(linears, weights, strict=True):
             scheme, heads = self._schemes[linear], self._survey.heads.get(linear)
@@ -166,9 +165,9 @@ class _Run:
             if scheme is None:
                 result = to_fp16(linear.weight, (weight * factors).numpy())
             elif heads is None or scheme.bits == 8:
-                result = gptq(weight * factors, plan(scheme))
+                result = gptq(weight * factors, sweep(scheme))
             else:
-                result = gptq_by_head(weight * factors, plan(scheme), heads)
+                result = gptq_by_head(weight * factors, sweep(scheme), heads)
             floats = result.dequantize() if isinstance(result, QuantizedWeight) else result
             self._weight(index, linear).copy_(torch.from_numpy(floats) / factors)
             done[linear.weight] = result

@@ -14,7 +14,7 @@ from torch import Tensor
 from assay.checkpoint import Stored
 from assay.model.architecture import Architecture
 from assay.model.outline import Linear
-from assay.quantize.gptq.solver import Plan, gptq, inverse_root
+from assay.quantize.gptq.solver import Sweep, gptq, inverse_root
 from assay.quantize.grid import Scheme
 from assay.weights import QuantizedWeight, to_fp16
 
@@ -45,8 +45,8 @@ def gptq_with_factors(weight: Tensor, hessian: Tensor, scheme: Scheme) -> Quanti
     """For the embedding and the head, which keep their factors for the runtime to apply."""
     strips = torch.split(weight, _ROWS_PER_STRIP)
     factors = balancing(strips, inverse_root(hessian))
-    plan = Plan.of(hessian / factors / factors[:, None], scheme)
-    scaled = QuantizedWeight.stack([gptq(strip * factors, plan) for strip in strips])
+    sweep = Sweep.of(hessian / factors / factors[:, None], scheme)
+    scaled = QuantizedWeight.stack([gptq(strip * factors, sweep) for strip in strips])
     return replace(scaled, factors=(1 / factors).numpy())
 
 

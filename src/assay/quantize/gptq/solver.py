@@ -1,4 +1,9 @@
-"""GPTQ (Frantar et al., 2022), with each group's grid chosen by the error that it really leaves."""
+"""GPTQ (Frantar et al., 2022), with each group's grid chosen by the error that it really leaves.
+
+Inputs are rounded one at a time, and each one's error is made up for by those still to come. The
+most active group goes first, and within it the most active input. Groups stay whole, so the result
+needs no permutation at run time.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,6 +19,20 @@ from assay.weights import QuantizedWeight
 _STRIP = 256  # rows of a Hessian per matrix product
 # A few inputs are thousands of times the rest, so damping by the mean would drown the others.
 _OWN_DAMPING, _MEDIAN_DAMPING = 0.01, 0.12
+_RUN = 16  # inputs whose errors reach the rest of their group in one matrix product
+_OUTPUTS_PER_PASS = 2048  # outputs are independent, and this many keep a group's trials cached
+_TURNS = 6  # in which a head's outputs are rounded
+_HEAD_DAMPING = 0.3
+# For each group size, the trials of 4 bits: from and to which fraction of a group's range, and how
+# many. A small group gains most from a grid that happens to fit it, and a large one from clipping.
+_CLIPS = {
+    16: (1.14, 0.9, 16),
+    32: (1.06, 0.86, 16),
+    64: (1.02, 0.82, 16),
+    128: (0.99, 0.79, 8),
+    256: (0.95, 0.75, 8),
+}
+_SMALLEST_SCALE = 2.0**-24
 
 
 class Hessian:
@@ -97,31 +116,8 @@ def correction(drift_halves: Tensor, root: Tensor) -> Tensor:
     return (both * agreed.clamp(min=0)) @ root
 
 
-# GPTQ (Frantar et al., 2022), with each group's grid chosen by the error that it really leaves.
-#
-# Inputs are rounded one at a time, and each one's error is made up for by those still to come. The
-# most active group goes first, and within it the most active input. Groups stay whole, so the
-# result
-# needs no permutation at run time.
-
-_RUN = 16  # inputs whose errors reach the rest of their group in one matrix product
-_OUTPUTS_PER_PASS = 2048  # outputs are independent, and this many keep a group's trials cached
-_TURNS = 6  # in which a head's outputs are rounded
-_HEAD_DAMPING = 0.3
-# For each group size, the trials of 4 bits: from and to which fraction of a group's range, and how
-# many. A small group gains most from a grid that happens to fit it, and a large one from clipping.
-_CLIPS = {
-    16: (1.14, 0.9, 16),
-    32: (1.06, 0.86, 16),
-    64: (1.02, 0.82, 16),
-    128: (0.99, 0.79, 8),
-    256: (0.95, 0.75, 8),
-}
-_SMALLEST_SCALE = 2.0**-24
-
-
 @dataclass(frozen=True)
-class Plan:
+class Sweep:
     """The order of the inputs, and how each one's error spreads to the later ones."""
 
     scheme: Scheme
@@ -146,13 +142,13 @@ class Plan:
         return cls(scheme, groups, list(map(len, parts)), order, root / pivots[:, None], pivots**-2)
 
 
-def gptq(weight: Tensor, plan: Plan) -> QuantizedWeight:
+def gptq(weight: Tensor, sweep: Sweep) -> QuantizedWeight:
     """Quantize `[outputs, inputs]`."""
     passes = weight.tensor_split(-(-len(weight) // _OUTPUTS_PER_PASS))
-    return QuantizedWeight.stack([_round_in_order(rows, plan) for rows in passes])
+    return QuantizedWeight.stack([_round_in_order(rows, sweep) for rows in passes])
 
 
-def gptq_by_head(weight: Tensor, plan: Plan, output_hessians: Tensor) -> QuantizedWeight:
+def gptq_by_head(weight: Tensor, sweep: Sweep, output_hessians: Tensor) -> QuantizedWeight:
     """Also let a head's later outputs make up for its earlier ones.
 
     `output_hessians` is `[heads, width, width]`: what an error in each head's outputs costs.
@@ -168,28 +164,28 @@ def gptq_by_head(weight: Tensor, plan: Plan, output_hessians: Tensor) -> Quantiz
     for turn in turns:
         count = turn.shape[1]
         wanted, pending = pending[:, :count], pending[:, count:]
-        parts.append(gptq(wanted.flatten(0, 1), plan))
+        parts.append(gptq(wanted.flatten(0, 1), sweep))
         errors = wanted - torch.from_numpy(parts[-1].dequantize()).view_as(wanted)
         shared, costs = costs[:, count:, :count], costs[:, count:, count:]
         pending = pending + torch.linalg.solve(costs, shared) @ errors
-    places = torch.cat([turn.flatten() for turn in turns]).argsort()
-    return QuantizedWeight.stack(parts).rows(places.numpy())
+    order_back = torch.cat([turn.flatten() for turn in turns]).argsort()
+    return QuantizedWeight.stack(parts).rows(order_back.numpy())
 
 
-def _round_in_order(weight: Tensor, plan: Plan) -> QuantizedWeight:
+def _round_in_order(weight: Tensor, sweep: Sweep) -> QuantizedWeight:
     # Everything is [inputs or groups, outputs] here, so that each step reads contiguous memory.
-    pending = weight.T.contiguous()[plan.order]
-    scales, zero_points = torch.empty(2, len(plan.groups), len(weight))
+    pending = weight.T.contiguous()[sweep.order]
+    scales, zero_points = torch.empty(2, len(sweep.groups), len(weight))
     integers = torch.empty(pending.shape, dtype=torch.uint8)
     start = 0
-    for group, size in zip(plan.groups, plan.sizes, strict=True):
+    for group, size in zip(sweep.groups, sweep.sizes, strict=True):
         own, stop = slice(start, start + size), start + size
-        scales[group], zero_points[group], integers[plan.order[own]], errors = _round_group(
-            pending[own], plan.spread[own, own], plan.costs[own], plan.scheme
+        scales[group], zero_points[group], integers[sweep.order[own]], errors = _round_group(
+            pending[own], sweep.spread[own, own], sweep.costs[own], sweep.scheme
         )
-        pending[stop:].addmm_(plan.spread[own, stop:].T, errors, alpha=-1)
+        pending[stop:].addmm_(sweep.spread[own, stop:].T, errors, alpha=-1)
         start = stop
-    grid = Grid(plan.scheme, scales.T.contiguous().numpy(), zero_points.T.contiguous().numpy())
+    grid = Grid(sweep.scheme, scales.T.contiguous().numpy(), zero_points.T.contiguous().numpy())
     return grid.holding(np.ascontiguousarray(integers.numpy().T))
 
 
