@@ -326,7 +326,7 @@ def test_no_file_holds_a_local_path(base, adapter, tmp_path):
 
 def test_the_adapter_and_a_local_base_decide_a_rerun(base, adapter):
     write_adapter(base, adapter)
-    own = {adapter / CONFIG, adapter / WEIGHTS}
+    own = {adapter / CONFIG, adapter / WEIGHTS, adapter / "README.md"}
     its_base = {base / "config.json", base / "model.safetensors", base / "tokenizer.json"}
     assert own | its_base <= set(files.local_files(Model(source=str(adapter))))
     assert its_base <= set(files.local_files(Model(source="a/b", base=str(base))))

@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
+from assay.checkpoint.pin import _causal_class
 from assay.config import Config
 from assay.errors import AssayError
 from assay.model import read_outline
 from assay.model.configuration import read_architecture
+from assay.model.families import FAMILIES
 from assay.pipeline.preflight import check_local
 from assay.sources.token_ids import TokenIds
 
@@ -399,3 +402,8 @@ def test_the_shared_wrappers(tmp_path, case):
     holder = "chat_template.json" if case == "gemma3-wrapper" else "tokenizer_config.json"
     template = json.loads((folder / holder).read_text())["chat_template"]
     assert AutoTokenizer.from_pretrained(tmp_path / "source").chat_template == template
+
+
+def test_each_familys_causal_class_is_the_one_that_transformers_has():
+    for name in FAMILIES:
+        assert _causal_class(name) == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name]

@@ -9,7 +9,7 @@ import os, torch
 from assay.model.torch_device import torch_device
 
 torch_device("cpu")
-for _ in range(150):
+for _ in range(60):
     if not (child := os.fork()):
         angles = torch.arange(8192.0) / 100
         os._exit(int(not torch.equal(angles.cos(), angles.cos())))

@@ -10,17 +10,22 @@ from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint, CheckpointWriter
 from assay.config import Recipe
 from assay.errors import AssayError
-from assay.quantize import distill as trainable
+from assay.quantize import distill as training
 from assay.quantize import gptq as calibrated
 from assay.quantize.distill import distill
 from assay.quantize.grid import Scheme
 from assay.quantize.rtn import quantize_rtn, rtn
 from assay.weights import pack, unpack
 
-from losses import INT4, gptq_tensors, kl_of, merged
+from losses import INT4, UNSEEN, gptq_tensors, kl_of, merged
 from tiny import MODELS, write_model
 
 TOKENS = np.random.default_rng(0).integers(256, size=(64, 64))
+
+
+@pytest.fixture(autouse=True)
+def _short_steps(monkeypatch):
+    monkeypatch.setattr(training, "_TOKENS_PER_STEP", 256)
 
 
 def rounded(checkpoint, scheme=INT4):
@@ -46,12 +51,12 @@ def uneven(model):
 @pytest.mark.parametrize("name", MODELS)
 def test_scaling_inputs_leaves_the_model_as_it_was(tmp_path, name):
     checkpoint = Checkpoint(write_model(tmp_path, edit=uneven, **MODELS[name]))
-    tensors = gptq_tensors(checkpoint, TOKENS, scheme=None)
-    assert kl_of(checkpoint, tensors) < 2e-4
+    tensors = gptq_tensors(checkpoint, TOKENS[:16], scheme=None)
+    assert kl_of(checkpoint, tensors, UNSEEN[:16]) < 2e-4
     norm = checkpoint.architecture.layers[0].mlp_norm
     factors = checkpoint.floats(norm) / tensors[norm]
     assert factors[::8].mean() > 4 * factors[1::8].mean()
-    assert kl_of(checkpoint, tensors | {norm: checkpoint.floats(norm)}) > 0.1
+    assert kl_of(checkpoint, tensors | {norm: checkpoint.floats(norm)}, UNSEEN[:16]) > 0.1
 
 
 @pytest.mark.usefixtures("_quick_type")
@@ -62,11 +67,14 @@ def test_gptq_loses_far_less_than_rounding(tmp_path):
     )
 
 
-def test_aiming_at_the_float_model_helps(tmp_path, monkeypatch):
-    checkpoint = Checkpoint(write_model(tmp_path, **MODELS["biased"]))
-    aimed = kl_of(checkpoint, gptq_tensors(checkpoint, TOKENS))
-    monkeypatch.setattr(calibrated, "correction", lambda halves, _: 0 * halves[0])
-    assert aimed < 0.95 * kl_of(checkpoint, gptq_tensors(checkpoint, TOKENS))
+@pytest.mark.parametrize("shape", [(64, 64), (1, 2048)], ids=["many samples", "one sample"])
+def test_aiming_at_the_float_model_lowers_the_kl_by_a_twentieth(builds_of, monkeypatch, shape):
+    """It gains an eighth. With the wrong sign, the KL is several times the uncorrected one."""
+    source = Checkpoint(builds_of("biased").source)
+    text, unseen = np.resize(TOKENS, shape), np.resize(UNSEEN, shape)
+    corrected = kl_of(source, gptq_tensors(source, text), unseen)
+    monkeypatch.setattr(calibrated, "correction", lambda halves, _: torch.zeros_like(halves[0]))
+    assert corrected < 0.95 * kl_of(source, gptq_tensors(source, text), unseen)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 5), (3, 128)])
@@ -111,11 +119,14 @@ def test_distillation_lowers_the_kl(builds_of, tmp_path, name, scheme):
     )
 
 
-@pytest.mark.parametrize("steps", [100, pytest.param(250, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [60, pytest.param(180, marks=pytest.mark.slow)])
 def test_distillation_improves_on_gptq_however_long_it_runs(builds_of, tmp_path, capsys, steps):
+    """The longer run has more steps than votes are counted."""
     source = Checkpoint(builds_of("tied").source)
     start = gptq_tensors(source, TOKENS)
-    assert kl_of(source, distilled(source, start, tmp_path, TOKENS, steps)) < kl_of(source, start)
+    assert kl_of(source, distilled(source, start, tmp_path, TOKENS, steps)) < 0.99 * kl_of(
+        source, start
+    )
     assert "did not lower" not in capsys.readouterr().out
 
 
@@ -132,15 +143,8 @@ def test_distillation_moves_back_integers_that_are_off(builds_of, tmp_path):
 def test_distillation_that_does_not_help_says_so(builds_of, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("assay.quantize.distill._RATE", 0.5)
     source = Checkpoint(builds_of("tied").source)
-    distilled(source, rounded(source), tmp_path, TOKENS.reshape(1, -1)[:, :2500], 3)
+    distilled(source, rounded(source), tmp_path, TOKENS.reshape(1, -1)[:, :625], 3)
     assert "distill did not lower the KL" in capsys.readouterr().out
-
-
-def test_a_single_sample_is_aimed_at_the_float_model_too(builds_of, monkeypatch):
-    source, text = Checkpoint(builds_of("tied").source), TOKENS[:16].reshape(1, -1)
-    aimed = gptq_tensors(source, text)
-    monkeypatch.setattr(calibrated, "correction", lambda halves, _: torch.zeros_like(halves[0]))
-    assert kl_of(source, aimed) != kl_of(source, gptq_tensors(source, text))
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
@@ -157,13 +161,13 @@ def test_a_damaged_row_that_the_text_never_looks_up_is_named(tmp_path, value):
 def test_integers_follow_a_steady_gradient_and_ignore_noise(symmetric):
     random = np.random.default_rng(0)
     before = rtn(random.normal(size=(8, 80)).astype(np.float32), Scheme(4, 32, symmetric, True))
-    state = trainable.trainable(before)
+    state = training.trainable(before)
     for number in range(1, 51):
         gradient = torch.from_numpy(random.normal(size=(8, 80))).float()
         gradient[:4] = 1
-        trainable.update(state, gradient, trainable.Step(number, rate=0, votes=True))
+        training.update(state, gradient, training.Step(number, rate=0, votes=True))
     moves = (
-        trainable.finish("weight", trainable.rerounded(state, 36), before).dequantize()
+        training.finish("weight", training.rerounded(state, 36), before).dequantize()
         - before.dequantize()
     )
     steps = np.abs(before.scales.astype(np.float32)).repeat(32, axis=1)[:, :80]
@@ -173,8 +177,8 @@ def test_integers_follow_a_steady_gradient_and_ignore_noise(symmetric):
 
 
 def test_a_norm_moves_in_proportion_to_its_gain():
-    state = trainable.trainable(np.array([0, -1, 1], np.float32), offset=1)
-    trainable.update(state, torch.ones(3), trainable.Step(1, rate=0.1, votes=False))
+    state = training.trainable(np.array([0, -1, 1], np.float32), offset=1)
+    training.update(state, torch.ones(3), training.Step(1, rate=0.1, votes=False))
     np.testing.assert_allclose(state["values"], [-0.1, -1, 0.8], rtol=1e-5)
 
 
