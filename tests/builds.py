@@ -20,6 +20,8 @@ from assay.checkpoint.pin import download
 from assay.config import Model, Settings, Variant
 from assay.config.variant import DEFAULT_LIMITS
 from assay.measure.parity import check_parity, measure_parity
+from assay.measure.texts import read_texts, sample_texts
+from assay.pipeline.stages.weights import SAMPLER
 from assay.quantize import WeightInputs, write_weights
 from assay.reference import write_reference
 from assay.report.rows import breaches
@@ -29,9 +31,6 @@ from assay.runtimes.onnx.tokenizer import prepare_tokenizer
 from assay.runtimes.openvino.tokenizer import convert_tokenizer
 from assay.session import SessionSettings
 from assay.sources.samples import LOGITS, read_tokens
-from assay.stages.texts import sample_texts
-from assay.stages.user_texts import read_texts
-from assay.workflow.specs import SAMPLER
 
 from tiny import write_model
 
@@ -129,7 +128,7 @@ class Builds:
 
     def texts(self, purpose, samples=None):
         samples = samples or (32 if purpose == "calibration" else 4)
-        build = self.optimized(), self.weights(SAMPLER)
+        build = self.optimized(), self.weights(SAMPLER.recipe)
         name = f"{purpose}-{samples}"
         return self.once(name, sample_texts, self.source, *build, purpose, samples, 64, 1)
 

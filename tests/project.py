@@ -17,12 +17,17 @@ from tiny import ROOT
 class Outcome:
     def __init__(self, done):
         self.code, self.text = done.returncode, done.stdout
+        self.planned = Counter(re.findall(r"^(?:local)?rule (\w+):", self.text, re.MULTILINE))
         self.started = Counter(re.findall(r"^localrule (\w+):", self.text, re.MULTILINE))
 
 
 class Project:
     def __init__(self, folder, config):
         self.folder, self.config = folder, deepcopy(config)
+
+    @classmethod
+    def at(cls, folder):
+        return cls(folder, yaml.safe_load((folder / "config.yaml").read_text()))
 
     def copy(self, folder):
         return Project(shutil.copytree(self.folder, folder, symlinks=True), self.config)

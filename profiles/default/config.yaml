@@ -2,6 +2,5 @@
 keep-going: true  # one variant's failure does not stop the others
 rerun-incomplete: true
 scheduler: greedy  # needs no solver, which would run beside a timed job
-# A job's params hold a hash of its code. Snakemake's own check would rerun everything after the
-# same release is installed again, and its check of environments after --sdm conda is added.
-rerun-triggers: [mtime, params, input]
+force-use-threads: true  # a job starts its own process if it needs one, and not a second Snakemake
+rerun-triggers: [mtime]  # which jobs are due follows from their keys, and from no record of Snakemake's

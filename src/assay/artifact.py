@@ -7,8 +7,9 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from fnmatch import fnmatchcase
 from importlib import metadata
 from pathlib import Path
 from typing import Any, overload
@@ -31,8 +32,9 @@ CARD = "README.md"  # a variant's is finished once it is measured, so its manife
 BASE_CARD = "README.base.md"  # that of an adapter's base
 GENAI_CONFIG = "genai_config.json"
 TOKENIZER_MODULE = "tokenizer_module.json"  # ONNX Runtime GenAI's own settings for the tokenizer
-# These are for people and for other loaders. They decide no result, so they may be edited.
-_EDITABLE = (CARD, "README.source.md", BASE_CARD, GENAI_CONFIG, TOKENIZER_MODULE)
+SOURCE_CARD = "README.source.md"
+BASE_CARDS = "README.base*.md"  # of an adapter's bases, which state licences of their own
+LICENCES = ("*LICEN[CS]E*", "NOTICE*", "USE_POLICY*", BASE_CARDS)
 # With their full-width forms, which East Asian spreadsheets take for the same signs.
 _FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
@@ -135,7 +137,7 @@ def _create(folder: Path, manifest: Manifest, libraries: Iterable[str] = ()) -> 
     try:
         yield partial
         manifest.files = {
-            path.name: FileDigest(bytes=path.stat().st_size, sha256=_sha256(path))
+            path.name: FileDigest(bytes=path.stat().st_size, sha256=sha256(path))
             for path in sorted(partial.iterdir())
             if (manifest.kind, path.name) != ("variant", CARD)
         }
@@ -158,7 +160,7 @@ def _create_from_fields(
     try:
         yield partial, manifest
         manifest["files"] = {
-            path.name: {"bytes": path.stat().st_size, "sha256": _sha256(path)}
+            path.name: {"bytes": path.stat().st_size, "sha256": sha256(path)}
             for path in sorted(partial.iterdir())
             if (kind, path.name) != ("variant", CARD)
         }
@@ -181,15 +183,28 @@ def scratch(output: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def verify(folder: Path, hashed_up_to: float = math.inf) -> None:
-    """Refuse a folder whose files are not those that its manifest lists.
+def is_note(name: str) -> bool:
+    """Whether the file is for people, and only copied along."""
+    is_read = name.endswith((".safetensors", ".bin", ".py"))
+    return not is_read and any(fnmatchcase(name, p) for p in (CARD, SOURCE_CARD, *LICENCES))
 
-    Of a file with more bytes than `hashed_up_to`, only the size is compared.
-    """
+
+def is_editable(name: str) -> bool:
+    """Whether the file is for people or for other loaders, and so decides no result."""
+    return is_note(name) or name in (GENAI_CONFIG, TOKENIZER_MODULE)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def verify(folder: Path, hash_of: Callable[[Path], str] = sha256) -> None:
+    """Refuse a folder whose files are not those that its manifest lists."""
     if not Manifest.is_intact(folder):
         raise _changed(folder / MANIFEST)
     for name, expected in Manifest.read(folder).files.items():
-        if name in _EDITABLE:
+        if is_editable(name):
             continue
         path = folder / name
         if path.is_symlink() and not path.exists():
@@ -198,7 +213,7 @@ def verify(folder: Path, hashed_up_to: float = math.inf) -> None:
                 "its links work, or run the workflow again, which rebuilds it."
             )
         is_whole = path.is_file() and path.stat().st_size == expected.bytes
-        if not is_whole or (expected.bytes <= hashed_up_to and _sha256(path) != expected.sha256):
+        if not is_whole or hash_of(path) != expected.sha256:
             raise _changed(path)
 
 
@@ -235,8 +250,3 @@ def _cell(value: object) -> object:
     ):
         return f"'{value}"  # a spreadsheet would run it as a formula
     return value
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -19,6 +19,10 @@ class KilledError(AssayError):
     """By SIGKILL, as when memory runs out. With more, it may pass."""
 
 
+class NewerFormatError(AssayError):
+    """A later release wrote the file, so it is neither read nor replaced."""
+
+
 class DownloadError(AssayError):
     """The hub did not deliver. Unlike a wrong name, that may pass."""
 

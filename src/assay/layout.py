@@ -1,5 +1,6 @@
 """Where each artifact lives. These paths are the workflow's targets, and so are public."""
 
+RESULTS = "results"
 SOURCE = "results/{model}/source"
 EXPORTED = "results/{model}/graphs/exported"
 OPTIMIZED = "results/{model}/graphs/optimized"
@@ -22,3 +23,6 @@ CARD = "results/{model}/cards/{variant}.md"
 SUMMARY = "results/summary.csv"
 REPORT = "results/report.csv"
 PAGE = "results/report.html"
+LOGS = "results/logs"
+SHELF = "results/{model}/earlier/{key}"  # texts and weights that others have replaced
+SET_ASIDE = "results/_set_aside"  # the user's files that were in the way of ours

@@ -19,7 +19,7 @@ from pydantic import (
 
 from assay.config import Point
 from assay.config.text import with_names
-from assay.errors import AssayError
+from assay.errors import AssayError, NewerFormatError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -43,7 +43,8 @@ class Record(Fields):
     """Any JSON file of ours."""
 
     key: str | None = None  # of the settings, inputs and version that made it
-    notes: str | None = None  # what its job had to tell the user
+    notes: str | None = None  # the same, of the licences and names that go with it
+    target: str | None = None  # the path under results/ that it was made for
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -352,7 +353,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(path) from error
     if version != FORMAT_VERSION:
-        raise AssayError(
+        raise NewerFormatError(
             f"{path} has format version {version}; this release reads {FORMAT_VERSION}. "
             "Upgrade llm-assay."
         )

@@ -13,7 +13,7 @@ from assay.checkpoint import Checkpoint
 from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe
 from assay.errors import AssayError
-from assay.workflow.specs import SAMPLER
+from assay.pipeline.stages.weights import SAMPLER
 
 from builds import BUILT, Builds, exact_logits, load
 from tiny import oracle, shared
@@ -234,4 +234,4 @@ def test_our_weights_come_back_from_a_gptq_checkpoint(builds_of, model, recipe, 
 def test_a_packed_source_is_not_saved_quantized_twice(imported, tmp_path):
     builds = imported(V2)
     with pytest.raises(AssayError, match="is a GPTQ or AWQ checkpoint already"):
-        write_gptq_checkpoint(builds.source, builds.weights(SAMPLER), tmp_path / "saved")
+        write_gptq_checkpoint(builds.source, builds.weights(SAMPLER.recipe), tmp_path / "saved")

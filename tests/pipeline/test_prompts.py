@@ -1,10 +1,10 @@
 import pytest
 
 from assay.config import Point
+from assay.measure.texts import write_prompts
 from assay.measure.trial import prompts_for
 from assay.sources.built_in_texts import PASSAGES
 from assay.sources.tokenizer import load_tokenizer
-from assay.stages.prompts import write_prompts
 
 from builds import Builds
 from tiny import add_start_token, write_model

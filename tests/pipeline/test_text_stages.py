@@ -8,13 +8,11 @@ import pytest
 from assay.artifact import read_manifest
 from assay.config import Config
 from assay.errors import AssayError
+from assay.measure.texts import read_texts, sample_texts, write_prompts
 from assay.pipeline.preflight import check_texts
+from assay.pipeline.stages.weights import SAMPLER
 from assay.sources.samples import LOGITS, read_tokens
 from assay.sources.tokenizer import load_tokenizer
-from assay.stages.prompts import write_prompts
-from assay.stages.texts import sample_texts
-from assay.stages.user_texts import read_texts
-from assay.workflow.specs import SAMPLER
 
 from hub import COMMIT, serving
 from tiny import TEXT, add_start_token, oracle
@@ -59,7 +57,7 @@ def test_built_in_texts_leave_no_build_behind_and_share_no_sample(builds):
 def test_built_in_texts_do_not_depend_on_the_date(builds, tmp_path):
     source = shutil.copytree(builds.source, tmp_path / "source")
     (source / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}")
-    build = builds.optimized(), builds.weights(SAMPLER)
+    build = builds.optimized(), builds.weights(SAMPLER.recipe)
     sample_texts(source, *build, "parity", 2, 16, 1, tmp_path / "texts")
     chat = read_tokens(tmp_path / "texts")[1]
     assert load_tokenizer(source).decode(chat).startswith("01 Jan 2025")

@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
+from assay.artifact import is_note
 from assay.config import Model, Variant
-from assay.sources.files import is_note, local_files, local_folders
+from assay.sources.files import local_files, local_folders
 
 from as_brought import write_adapter
 

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from assay import artifact
-from assay.artifact import BASE_CARD, CARD
+from assay.artifact import BASE_CARD, CARD, LICENCES
 from assay.checkpoint import Checkpoint, CheckpointWriter, has_own_head
 from assay.checkpoint.weight_map import Renamed, notable, text_tensors
 from assay.config import Model
@@ -26,7 +26,6 @@ from assay.records import SourceManifest
 from assay.sources import read_json, read_optional_json, write_json
 from assay.sources.files import (
     FRONT_MATTER,
-    LICENCES,
     SINGLE,
     TEMPLATE,
     TOKENIZER,

@@ -74,6 +74,11 @@ def _parser() -> argparse.ArgumentParser:
     usage = "assay run [MODEL] [Snakemake's flags and targets]"
     command("run", "running:run", "run the workflow here", usage=usage, description=_RUN)
 
+    clean = command("clean", "running:clean", "remove what the config no longer needs")
+    clean.add_argument("-n", "--dry-run", action="store_true", help="only list it")
+    clean.add_argument("--configfile", nargs="+", metavar="FILE", help="in place of config.yaml")
+    clean.add_argument("-d", "--directory", default=".", metavar="DIR", help="that has results/")
+
     generate = command("generate", "generating:generate", "answer a prompt, or a file of prompts")
     _add_shared(generate)
     add = generate.add_argument

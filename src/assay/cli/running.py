@@ -1,4 +1,4 @@
-"""`assay init` and `assay run`."""
+"""`assay init`, `assay run` and `assay clean`."""
 
 import io
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from assay import HOME
 from assay.config import Model
-from assay.config.loading import load_config, read_yaml
+from assay.config.loading import load_config, origin, read_yaml
 from assay.config.text import user_path
 from assay.errors import AssayError, DownloadError
 from assay.model import check_config, foreseen, guessed_context, guessed_widths
@@ -51,6 +51,14 @@ def run(parsed: Namespace) -> None:
         own += ["--cores", "all"]
     sys.stdout.flush()
     os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", *own, *flags])
+
+
+def clean(parsed: Namespace) -> None:
+    from assay.pipeline.clean import clean_results
+
+    files = [Path(path).absolute() for path in parsed.configfile or ()] or [_CONFIG]
+    with chdir(parsed.directory):
+        clean_results(load_config(files), origin(files, None), parsed.dry_run)
 
 
 def _as_snakemake_reads(flags: list[str]) -> Namespace:

@@ -15,7 +15,7 @@ from assay.config import Config, Model, Variant
 from assay.config.base import KeyProblem, of_key, suggest
 from assay.config.devices import kind_of
 from assay.config.registry import runtimes
-from assay.config.sections import BUILT_IN_PROMPTS
+from assay.config.sections import BUILT_IN_PROMPTS, file_of
 from assay.config.text import read_start, user_path
 from assay.errors import AssayError, DownloadError
 from assay.gpus import gpus_of, visible
@@ -24,14 +24,15 @@ from assay.model.architecture import Architecture
 from assay.model.configuration import read_architecture
 from assay.model.outline import Abilities, check_widths, is_odd, odd_width
 from assay.records import SourceManifest
-from assay.runtimes import Runtime, find_graph, runtime_named
+from assay.runtimes import Runtime, runtime_named
 from assay.sources.documents import parse_address, read_documents, report_prompts
-from assay.sources.files import local_files, require_tokenizer, weight_files
+from assay.sources.files import local_files, local_folders, require_tokenizer, weight_files
 from assay.sources.lineage import lineage, local_base
 from assay.sources.quantization_config import Packing, read_packing
 from assay.sources.tables import READERS, suffix_of
 
 _OR_EXCLUDE = "or list the variant's other models under its key models"
+_MOST_LINKS = 40  # as the kernel has it
 _DOCUMENTS = 32  # that are read here; the job finds a fault in a later one
 _CHARACTERS = 2**16  # of each
 
@@ -51,11 +52,8 @@ def at(where: str, key: str) -> Iterator[None]:
 
 def check_local(config: Config, where: str) -> None:
     """Everything that needs no network. `where` names the config in a message."""
+    refuse_inputs_in_results(config, where)
     check_texts(config, where)
-    for name, variant in config.variants.items():
-        if variant.path is not None:
-            with at(where, f"variants.{name}.path"):
-                _check_ready_made(find_graph(user_path(variant.path), variant.runtime), config)
     references = {model.reference for model in config.models.values()}
     for name, model in config.models.items():
         with at(where, f"models.{name}"):
@@ -63,6 +61,37 @@ def check_local(config: Config, where: str) -> None:
                 raise AssayError("no variant applies to it. Add it to one, or remove it.")
             _check_folders(model)
     _check_models(config, _at_hand(config), where)
+
+
+def refuse_inputs_in_results(config: Config, where: str) -> None:
+    """The workflow replaces and removes what lies there, so nothing may be read from there."""
+    results = Path(layout.RESULTS)
+    below = (path for depth in ("*", "*/*", "*/*/*") for path in results.glob(depth))
+    folders = {results.resolve(), *(p.resolve() for p in below if p.is_symlink() and p.is_dir())}
+
+    def refuse(paths: Iterable[Path]) -> None:
+        for path in paths:
+            if any(place.is_relative_to(one) for place in _places(path) for one in folders):
+                raise AssayError(
+                    f"{path} lies in results/, where the workflow replaces and removes files. "
+                    "Copy it out of there with cp -RL, and name the copy."
+                )
+
+    for name, model in config.models.items():
+        with at(where, f"models.{name}"):
+            refuse(local_folders(model))
+            refuse(local_files(model))
+    for name, variant in config.variants.items():
+        if variant.path is not None:
+            with at(where, f"variants.{name}.path"):
+                refuse([user_path(variant.path)])
+                refuse(runtime_named(variant.runtime).ready_made_files(variant))
+    texts = {f"{purpose}.text": section.text for purpose, section in config.texts.items()}
+    for key, text in (texts | {"benchmark.prompt": config.benchmark.prompt}).items():
+        with at(where, key):
+            refuse([user_path(text)] if text and not parse_address(text) else [])
+    with at(where, "answers.prompts"):
+        refuse(filter(None, map(file_of, config.answers.prompts)))
 
 
 def check_texts(config: Config, where: str) -> None:
@@ -179,12 +208,13 @@ def _check_prompt(prompt: str) -> None:
         raise AssayError(f"{path} is empty. Add text, or leave prompt out.")
 
 
-def _check_ready_made(graph: Path, config: Config) -> None:
-    for model in config.models:
-        if graph.resolve().is_relative_to(Path(layout.SOURCE.format(model=model)).parent.resolve()):
-            raise AssayError(
-                f"the workflow rewrites what is in results/{model}. Copy the model out of there."
-            )
+def _places(path: Path) -> Iterator[Path]:
+    """Where `path` lies, and where each link on the way from it does."""
+    for _ in range(_MOST_LINKS):
+        yield (path := Path(os.path.normpath(Path(os.path.realpath(path.parent), path.name))))
+        if not os.path.islink(path):  # noqa: PTH114  (pathlib fails on long text)
+            return
+        path = path.parent / path.readlink()
 
 
 def _check_folders(model: Model) -> None:

@@ -22,7 +22,7 @@ from assay.records import WeightSettings, WeightsManifest
 if TYPE_CHECKING:
     from assay.checkpoint import Checkpoint
     from assay.quantize import Shards, WeightInputs
-    from assay.quantize.gptq.gradients import Survey
+    from assay.quantize.gptq.sensitivity import Survey
     from assay.quantize.grid import Schemes
 
 _CHOICE = "precisions.csv"

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from assay.artifact import CARD, origin
 from assay.config import Limits
@@ -28,14 +27,12 @@ _ROW = (
 
 
 def write_card(
-    variant: Path, parities: Sequence[Path], limits: Mapping[str, Any], output: Path
+    variant: Path, parities: Sequence[Path], limits: Mapping[str, Limits], output: Path
 ) -> None:
     """The folder's card is rewritten, and `output` is a copy. `limits` are by the settings' id."""
     records = {path: ParityRecord.read(path) for path in parities}
     text, manifest = records[parities[0]].text, VariantManifest.read(variant)
-    rows = [
-        _row(path, record.figures, Limits(**limits[path.stem])) for path, record in records.items()
-    ]
+    rows = [_row(path, record.figures, limits[path.stem]) for path, record in records.items()]
     section = _SECTION.format(
         heading=QUALITY,
         tokens=text.tokens,
@@ -48,10 +45,16 @@ def write_card(
         heading = title(manifest.model_copy(update=origin(variant)))
         write_text(output, f"{heading}\n\n{section}")
         return
-    before, _, rest = card.read_text("utf-8", "replace").partition(f"\n{QUALITY}\n")
-    later = re.search(r"\n#{1,2} .*", rest, re.DOTALL)  # sections that the user has added
+    before, _, after = split_card(card)
     for path in (card, output):
-        write_text(path, f"{before}\n{section}{later[0] if later else ''}")
+        write_text(path, f"{before}\n{section}{after}")
+
+
+def split_card(card: Path) -> tuple[str, str, str]:
+    """What comes before the section of figures, that section, and any that the user has added."""
+    before, heading, rest = card.read_text("utf-8", "replace").partition(f"\n{QUALITY}\n")
+    end = later.start() if (later := re.search(r"\n#{1,2} ", rest)) else len(rest)
+    return before, heading + rest[:end], rest[end:]
 
 
 def _row(path: Path, figures: ParityFigures, limits: Limits) -> str:

@@ -94,9 +94,6 @@ class Runtime:
         """Those of exported, optimized, tokenizer and openvino_tokenizer that `build` reads."""
         return ("tokenizer",)
 
-    def build_imports(self, variant: OwnVariant, is_traced: bool) -> Imports:
-        return "torch" if variant.transform else "arrays"  # NNCF imports any torch that it finds
-
     def build(self, variant: OwnVariant, inputs: BuildInputs, output: Path) -> None:
         self._module("build").write_variant(variant, inputs, output)
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import yaml
 
+from assay.artifact import BASE_CARDS, LICENCES, SOURCE_CARD
 from assay.progress import warn
 from assay.records import TokenizerCheck, VariantManifest
-from assay.sources.files import BASE_CARDS, FRONT_MATTER, LICENCES, SOURCE_CARD
+from assay.sources.files import FRONT_MATTER
 
 GREEDY = "greedy = dict(do_sample=False, repetition_penalty=1.0)  # whatever the model asks for"
 QUALITY = "## Quality"  # the section that the card rule writes again

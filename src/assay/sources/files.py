@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from assay.artifact import CARD
+from assay.artifact import CARD, LICENCES, SOURCE_CARD
 from assay.config import Model
 from assay.config.text import LONGEST_ROW, read_text, user_path
 from assay.errors import AssayError
@@ -36,19 +36,15 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 TOKENIZER = (*VOCABULARIES, TOKENIZER_CONFIG, *TOKEN_LISTS, "merges.txt")
 
-SOURCE_CARD = "README.source.md"
-BASE_CARDS = "README.base*.md"  # of an adapter's bases, which state licences of their own
-LICENCES = ("*LICEN[CS]E*", "NOTICE*", "USE_POLICY*", BASE_CARDS)
 FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)\n---[ \t\r]*(\n|$)", re.DOTALL)  # of a card
 
 # The small files that travel with the weights.
 COMPANIONS = ("config.json", SETTINGS, GENERATION_CONFIG, *TOKENIZER, TEMPLATE, CARD, *LICENCES)
 
 
-def is_note(name: str) -> bool:
-    """Whether the file is for people, and only copied along. It decides no result."""
-    is_read = name.endswith((".safetensors", ".bin", ".py"))
-    return not is_read and any(fnmatchcase(name, p) for p in (CARD, SOURCE_CARD, *LICENCES))
+def is_for_tokenizer(name: str) -> bool:
+    """Whether the file of a pinned source leaves its graph and its weights as they are."""
+    return any(fnmatchcase(name, p) for p in (*TOKENIZER, TEMPLATE, GENERATION_CONFIG))
 
 
 def is_pickled(name: str) -> bool:

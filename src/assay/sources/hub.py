@@ -13,6 +13,7 @@ from huggingface_hub import HfApi, get_cached_repo_tree, hf_hub_download, is_off
 from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
+from assay.artifact import is_note
 from assay.config import Model
 from assay.config.text import user_path
 from assay.errors import AssayError, DownloadError, describe
@@ -26,7 +27,6 @@ from assay.sources.files import (
     TEMPLATES,
     chat_templates,
     entries,
-    is_note,
     is_pickled,
     weight_files,
 )

@@ -1,0 +1,5 @@
+"""The stages, from the model to the report. Importing one's module gives it a rule."""
+
+from assay.pipeline.stages import graphs, measurements, source, tables, texts, variants, weights
+
+__all__ = ["graphs", "measurements", "source", "tables", "texts", "variants", "weights"]

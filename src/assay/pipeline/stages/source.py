@@ -1,0 +1,98 @@
+"""The model itself, and the logits that transformers computes with it."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from assay import layout
+from assay.config import Config, Model
+from assay.errors import AssayError
+from assay.model import foreseen
+from assay.model.outline import Outline
+from assay.pipeline import Contents, Imports, Slot, Stage, Work, largest_part_bytes
+from assay.sources import read_json
+from assay.sources.files import local_files
+from assay.sources.lineage import lineage, local_base
+
+
+class Download(Stage):
+    """Fetch a model's files, or find them in its folder, and pin them."""
+
+    name, pattern, log_pattern = "download", layout.SOURCE, "{model}/download.log"
+
+    @property
+    def entry(self) -> Model:
+        return self.config.models[self.model]
+
+    def inputs(self) -> dict[str, Stage]:
+        return {}
+
+    def settings(self) -> Any:
+        """A folder counts by its files, wherever it lies."""
+        if not self.entry.is_local:
+            return self.entry.files
+        return {key: value for key, value in self.entry.recorded.items() if key != "source"}
+
+    def files(self) -> list[Path]:
+        return local_files(self.entry)
+
+    def notes(self) -> Any:
+        return self.entry.name
+
+    def contents(self, listed: Contents) -> Contents:
+        """Where a model came from decides nothing."""
+        contents = {name: value for name, value in listed.items() if name != "#settings"}
+        with suppress(AssayError, OSError):
+            config = read_json(self.output / "config.json")
+            contents["config.json"] = {k: v for k, v in config.items() if k != "_name_or_path"}
+        return contents
+
+    @property
+    def is_repeatable(self) -> bool:
+        """A hub's branch may have moved."""
+        return local_base(self.entry) is not None and self.entry.is_local
+
+    @classmethod
+    def stays_on_submit_host(cls, config: Config) -> bool:
+        return config.cluster.download_on_submit_host
+
+    @property
+    def imports(self) -> Imports:
+        """That a model on a hub needs torch shows only in the job, which then imports it."""
+        base, is_adapter = local_base(self.entry), len(list(lineage(self.entry))) > 1
+        return "torch" if base and (is_adapter or foreseen(base) is None) else "arrays"
+
+    def work(self, outline: Outline) -> Work:
+        """transformers loads a model that is traced, and an adapter's weights are written anew."""
+        floats = 4 * outline.parameters
+        return Work(2 * largest_part_bytes(outline) if outline.can.calibrate else floats, floats)
+
+    def run(self, output: Path, slot: Slot) -> None:
+        from assay.checkpoint.pin import download
+
+        download(self.entry, output)
+
+
+class Reference(Stage):
+    """Compute transformers' own logits on the parity text."""
+
+    name, pattern, log_pattern = "reference", layout.REFERENCE, "{model}/reference.log"
+    imports, threads = "torch", None
+
+    def inputs(self) -> dict[str, Stage]:
+        return super().inputs() | {"texts": self.of(layout.TEXTS, purpose="parity")}
+
+    @property
+    def device(self) -> str:
+        return self.config.parity.reference_device
+
+    def work(self, outline: Outline) -> Work:
+        text = self.config.parity
+        hidden, logits = 4 * outline.embedding.inputs, 4 * outline.vocabulary
+        held = 2 * largest_part_bytes(outline) + text.tokens * hidden + text.length * logits
+        return Work(held, text.tokens * logits, text.tokens)
+
+    def run(self, output: Path, slot: Slot) -> None:
+        from assay.reference import write_reference
+
+        write_reference(self.source, self.inputs()["texts"].output, output, slot.device)

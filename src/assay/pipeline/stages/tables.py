@@ -1,0 +1,135 @@
+"""What people read: the cards, the two tables and the page. Each takes milliseconds."""
+
+from pathlib import Path
+from typing import Any
+
+from assay import layout
+from assay.artifact import CARD
+from assay.config import Config, Limits
+from assay.model.outline import Outline
+from assay.pipeline import Slot, Stage, Work
+from assay.pipeline.stages.variants import OfVariant
+from assay.pipeline.store import set_aside
+from assay.report.card import split_card, write_card
+from assay.report.grid import answering, points, subjects, subjects_of
+from assay.report.rows import Failures
+
+_GRID_KEYS = {"batch", "sequence", "prompt", "new_tokens", "warmup", "runs"}
+
+
+class Document(Stage):
+    form, imports, carries_notes = "document", None, True
+
+    @classmethod
+    def stays_on_submit_host(cls, config: Config) -> bool:
+        return True
+
+    def work(self, outline: Outline) -> Work:
+        return Work()
+
+
+class Card(OfVariant, Document):
+    """Put a variant's measured quality in its model card."""
+
+    name, pattern, log_pattern = "card", layout.CARD, "{model}/cards/{variant}.log"
+
+    def limits(self) -> dict[tuple[str, str], Limits]:
+        """By each device and settings that the variant is verified with."""
+        return {
+            (one.device, one.settings.for_parity.id): self.config.limits_of(
+                self.variant, one.settings, self.model
+            )
+            for one in subjects_of(self.config, self.model, self.wildcards["variant"])
+        }
+
+    def parities(self) -> list[Stage]:
+        return [self.of(layout.PARITY, device=d, settings=s) for d, s in self.limits()]
+
+    def inputs(self) -> dict[str, Stage]:
+        return {"variant": self.of(layout.VARIANT)} | {str(j.output): j for j in self.parities()}
+
+    def settings(self) -> Any:
+        return [limits.model_dump() for limits in self.limits().values()]
+
+    def is_whole(self) -> bool:
+        """A variant that was built again has a card without figures."""
+        card = self.of(layout.VARIANT).output / CARD
+        return not card.is_file() or split_card(card)[1] == split_card(self.output)[1]
+
+    def run(self, output: Path, slot: Slot) -> None:
+        limits = {name: one for (_, name), one in self.limits().items()}
+        parities = [job.output for job in self.parities()]
+        write_card(self.of(layout.VARIANT).output, parities, limits, output)
+
+
+class Summary(Document):
+    """Tabulate size and quality. Nothing is timed for it."""
+
+    name, pattern, log_pattern = "summary", layout.SUMMARY, "summary.log"
+
+    def rows(self) -> list[Stage]:
+        return [
+            job
+            for one in subjects(self.config)
+            for job in (
+                self.of(layout.VARIANT, **one.names),
+                self.of(layout.PARITY, **one.names | {"settings": one.settings.for_parity.id}),
+                self.of(layout.CARD, **one.names),
+            )
+        ]
+
+    def inputs(self) -> dict[str, Stage]:
+        return {str(job.output): job for job in self.rows()}
+
+    def settings(self) -> Any:
+        """As text, since the rows follow the config's order."""
+        return self.config.model_dump_json(exclude={"benchmark": _GRID_KEYS, "answers": True})
+
+    def run(self, output: Path, slot: Slot) -> None:
+        self.write({})
+
+    def write(self, failures: Failures) -> None:
+        from assay.report.tables import write_summary
+
+        _spare(self.output, b"model,")
+        write_summary(self.config, self.output, failures)
+
+
+class Report(Summary):
+    """Tabulate speed, memory, size and quality, and draw them."""
+
+    name, pattern, log_pattern = "report", layout.REPORT, "report.log"
+    beside = (layout.PAGE,)
+
+    def rows(self) -> list[Stage]:
+        timings = [
+            self.of(layout.BENCHMARK, **one.names, batch=str(batch), sequence=str(sequence))
+            for one in subjects(self.config)
+            for batch, sequence in points(self.config)
+        ]
+        answers = [
+            self.of(layout.ANSWERS, **one.names | {"settings": one.settings.for_parity.id})
+            for one in answering(self.config)
+        ]
+        return [*super().rows(), *timings, *answers, self.of(layout.SUMMARY)]
+
+    def settings(self) -> Any:
+        return self.config.model_dump_json()
+
+    def write(self, failures: Failures) -> None:
+        from assay.report.page import write_page
+        from assay.report.tables import write_report
+
+        _spare(self.output, b"model,")
+        write_report(self.config, self.output, failures)
+        _spare(Path(layout.PAGE), b"llm-assay")
+        write_page(self.config, Path(layout.PAGE), failures)
+
+
+def _spare(path: Path, mark: bytes) -> None:
+    """Any file of ours in this place has `mark` near its start."""
+    if path.is_file():
+        with path.open("rb") as file:
+            is_ours = mark in file.read(1024)
+        if not is_ours:
+            set_aside(path)

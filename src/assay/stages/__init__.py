@@ -1,1 +1,0 @@
-"""One module per rule: paths and settings in, an artifact out. None needs Snakemake."""

@@ -1,0 +1,286 @@
+"""Which jobs each kind of change makes due, asked of the plan without Snakemake."""
+
+import json
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from assay import layout
+from assay.config import Config
+from assay.config.loading import load_config
+from assay.errors import AssayError
+from assay.pipeline import STAGES, adopt, store
+from assay.pipeline.plan import Plan
+from assay.quantize.methods import Gptq
+from assay.records import Manifest
+from assay.runtimes import runtime_named
+
+from as_brought import write_adapter
+from plans import due, make
+from tiny import TEXT, shared
+
+TABLES = {"summary": 1, "report": 1}
+MEASURED = {"parity": 1, "card": 1, "benchmark": 1} | TABLES
+SETTINGS = {
+    "models": {"m": "model"},
+    "variants": {
+        "rtn": {"runtime": "onnxruntime", "precision": "int4"},
+        "gptq": {"runtime": "openvino", "precision": "int4", "method": "gptq"},
+    },
+    "calibration": {"text": "calibration.txt", "samples": 4, "length": 32},
+    "parity": {"text": "parity.txt", "tokens": 32, "length": 32},
+    "benchmark": {"batch": 1, "sequence": 8, "new_tokens": 2, "runs": 1},
+    "answers": {"prompts": []},
+}
+
+
+def changed(section, **keys):
+    return Config(**SETTINGS | {section: SETTINGS[section] | keys})
+
+
+@pytest.fixture(scope="module")
+def finished(builds, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("project"))
+        shutil.copytree(builds.root / "model", "model")
+        Path("calibration.txt").write_text(TEXT, encoding="utf-8")
+        Path("parity.txt").write_text(TEXT[::-1], encoding="utf-8")
+        make(Config(**SETTINGS))
+    return folder
+
+
+@pytest.fixture
+def config(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(finished, tmp_path / "copy", symlinks=True))
+    return Config(**SETTINGS)
+
+
+def test_no_file_time_and_no_hidden_file_decides(config):
+    for number, path in enumerate(sorted(Path().rglob("*"), key=hash)):
+        os.utime(path, (number, number))
+    shutil.rmtree(".snakemake", ignore_errors=True)
+    assert due(config) == {}
+
+
+@pytest.mark.parametrize(
+    ("section", "keys", "expected"),
+    [
+        ("benchmark", {"sequence": [8, 9]}, {"benchmark": 2, "report": 1}),
+        ("benchmark", {"runs": 2}, {"benchmark": 2, "report": 1}),
+        ("benchmark", {"prompt": "english"}, {"prompts": 1, "benchmark": 2, "report": 1}),
+        ("answers", {"prompts": ["Hi."]}, {"answers": 2, "report": 1}),
+        (
+            "calibration",
+            {"samples": 5},
+            {"texts": 1, "overlap": 1, "quantize": 1, "variant": 1} | MEASURED,
+        ),
+        (
+            "parity",
+            {"tokens": 64},
+            {"texts": 1, "overlap": 1, "reference": 1, "parity": 2, "card": 2} | TABLES,
+        ),
+        ("calibration", {"device": "cpu"}, TABLES),
+    ],
+)
+def test_a_setting_reaches_the_jobs_that_read_it(config, section, keys, expected):
+    assert due(changed(section, **keys)) == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"limits": {"kl_mean": 1e-9}}, {"card": 1} | TABLES),
+        ({"portable": True}, {"variant": 1} | MEASURED),
+        ({"group_size": 16}, {"quantize": 1, "variant": 1} | MEASURED),
+        ({"symmetric": None}, {}),
+    ],
+)
+def test_a_variants_key_reaches_no_other(config, keys, expected):
+    assert due(changed("variants", rtn=SETTINGS["variants"]["rtn"] | keys)) == expected
+
+
+@pytest.mark.parametrize(
+    ("owner", "version", "expected"),
+    [
+        (Gptq, "version", {"quantize": 1, "variant": 1} | MEASURED),
+        (type(runtime_named("openvino")), "version", {"variant": 1} | MEASURED),
+        (type(runtime_named("openvino")), "session_version", MEASURED),
+        (STAGES[layout.PARITY], "version", {"parity": 2, "card": 2} | TABLES),
+    ],
+)
+def test_a_raised_version_reruns_its_jobs(config, monkeypatch, owner, version, expected):
+    monkeypatch.setattr(owner, version, getattr(owner, version) + 1)
+    assert due(config) == expected
+
+
+def test_an_input_that_comes_out_the_same_reruns_nothing_below(config):
+    with Path("calibration.txt").open("a") as file:
+        file.write(" More, past what is read.")
+    assert make(config) == {"texts": 1}
+
+
+def test_another_generation_config_keeps_the_weights_and_the_graphs(config):
+    Path("model/generation_config.json").write_text('{"eos_token_id": [257, 5]}')
+    assert not make(config).keys() & {"quantize", "export", "optimize"}
+    shipped = json.loads(Path("results/m/variants/rtn/generation_config.json").read_text())
+    assert shipped["eos_token_id"] == [257, 5]
+
+
+def test_a_moved_model_reruns_no_measurement(config):
+    Path("model").rename("renamed")
+    moved = Config(**SETTINGS | {"models": {"m": "renamed"}})
+    assert due(moved) == {"download": 1, "variant": 2, "card": 2} | TABLES
+    make(moved)
+    assert (due(moved), Manifest.read(Path("results/m/variants/rtn")).source) == ({}, "renamed")
+
+
+@pytest.mark.parametrize("file", ["adapter/adapter_model.safetensors", "model/model.safetensors"])
+def test_an_adapter_counts_with_its_base(config, file):
+    write_adapter(Path("model"), Path("adapter"))
+    adapted = Config(**SETTINGS | {"models": {"m": "adapter"}})
+    assert (make(adapted, layout.SOURCE, model="m"), due(adapted)["download"]) == (
+        {"download": 1},
+        0,
+    )
+    Path(file).write_bytes(Path(file).read_bytes()[:-1] + b"?")
+    assert due(adapted)["download"] == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "rule"),
+    [
+        ("graphs/optimized/model.onnx", "optimize"),
+        ("weights/rtn-int4/config.json", "quantize"),
+        ("reference/logits.npy", "reference"),
+        ("variants/gptq/manifest.json", "variant"),
+        ("parity/rtn/cpu/default.json", "parity"),
+        ("cards/rtn.md", "card"),
+        ("../summary.csv", "summary"),
+        ("../report.html", "report"),
+    ],
+)
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_damaged_output_is_due(config, path, rule, is_deleted):
+    file = Path("results/m", path)
+    file.unlink() if is_deleted else file.write_bytes(file.read_bytes()[:-2] + b"??")
+    assert due(config)[rule] == 1
+
+
+def test_files_for_other_readers_may_be_edited(config):
+    Path("results/m/variants/rtn/genai_config.json").write_text("{}")
+    Path("results/m/variants/rtn/README.md").unlink()
+    assert due(config) == {}
+
+
+def test_a_later_releases_result_is_not_replaced(config):
+    record = Path("results/m/parity/rtn/cpu/default.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    with pytest.raises(AssayError, match="Upgrade llm-assay"):
+        due(config)
+
+
+def test_a_forced_job_makes_its_consumers_due(config):
+    job = STAGES[layout.REPORT](config, {})
+    timing = Path("results/m/benchmark/rtn/cpu/default/b1-s8.json")
+    assert (Plan().verdict(job).reason, bool(Plan([timing]).verdict(job).reason)) == (None, True)
+
+
+def test_a_remembered_hash_does_not_outlive_its_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(store, "_CLOCK_NS", -1)
+    (file := Path("large")).write_bytes(bytes(2**20))
+    first, stat = store.file_hash(file), file.stat()
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "sha256", None)
+        assert store.file_hash(file) == first
+    while file.stat().st_ctime_ns == stat.st_ctime_ns:
+        file.write_bytes(b"1" * 2**20)
+        os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert store.file_hash(file) != first
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("pattern", [layout.VARIANT, layout.WEIGHTS])
+def test_a_kill_between_any_two_moves_loses_nothing(config, monkeypatch, pattern):
+    other = changed("calibration", samples=5)
+    job = STAGES[pattern](other, {"model": "m", "variant": "gptq", "recipe": "gptq-int4"})
+    for name in ("serve.py", "notes.txt"):
+        (job.output / name).write_text(name)
+    with monkeypatch.context() as patch:
+        settle = store.settle
+        patch.setattr(store, "settle", lambda one: one.output == job.output or settle(one))
+        make(other, pattern, **job.wildcards)
+    staged, moves = Path.cwd(), 0
+    while True:
+        monkeypatch.chdir(shutil.copytree(staged, staged.with_name(str(moves)), symlinks=True))
+        with monkeypatch.context() as patch:
+            left = iter(range(moves))
+            for real in (os.rename, os.replace, os.unlink, os.rmdir):
+
+                def move(*arguments, real=real, left=left, **keys):
+                    if next(left, None) is None:
+                        raise Killed
+                    return real(*arguments, **keys)
+
+                patch.setattr(os, real.__name__, move)
+            try:
+                store.settle(job)
+                break
+            except Killed:
+                moves += 1
+        job.output.mkdir(exist_ok=True)  # as Snakemake does before a job
+        assert make(other, pattern, **job.wildcards) == {}
+        assert all((job.output / name).read_text() == name for name in ("serve.py", "notes.txt"))
+        assert not [*job.output.parent.glob(".*"), *Path("results").glob("_set_aside")]
+    assert moves > 4
+
+
+@pytest.fixture
+def first_release(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tarfile.open(shared("results-format-1.tar.gz")) as archive:
+        archive.extractall(filter="fully_trusted")
+    return load_config([Path("config.yaml")])
+
+
+@pytest.mark.parametrize("has_metadata", [True, False])
+def test_the_first_releases_weights_are_adopted(first_release, has_metadata):
+    if not has_metadata:
+        shutil.rmtree(adopt.METADATA)
+    assert not due(first_release).keys() & {"quantize", "texts"}
+
+
+def test_weights_of_another_model_are_not_adopted(first_release):
+    weights = Path("model/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-1] + b"?")
+    adopt.adopt(adopt.adoptable(first_release))
+    make(first_release, layout.SOURCE, model="tiny")
+    assert due(first_release)["quantize"] == 2
+
+
+def test_weights_that_are_older_than_their_source_are_not_adopted(first_release):
+    source = Path("results/tiny/source")
+    Manifest.read(source).model_copy(update={"revision": "later"}).write(source)
+    assert due(first_release)["quantize"] == 2
+
+
+def test_a_path_in_the_first_releases_config_costs_no_weights(first_release):
+    """That release kept it, and this one leaves it out."""
+    shutil.rmtree(adopt.METADATA)
+    source, config = Path("results/tiny/source"), Path("model/config.json")
+    text = json.dumps(json.loads(config.read_text()) | {"_name_or_path": "/home/me/model"})
+    for path in (config, source / "config.json"):
+        path.write_text(text)
+    manifest = Manifest.read(source)
+    manifest.files["config.json"].sha256 = store.file_hash(config)
+    manifest.write(source)
+    os.utime(source / "manifest.json", (1, 1))
+    adopt.adopt(adopt.adoptable(first_release))
+    assert make(first_release, layout.SOURCE, model="tiny") == {"download": 1}
+    assert due(first_release)["quantize"] == 0
