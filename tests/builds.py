@@ -14,7 +14,6 @@ import onnx
 import onnxruntime as ort
 from safetensors.numpy import save_file
 
-from assay.artifact import read_manifest, read_record
 from assay.checkpoint import Checkpoint, as_in_transformers
 from assay.checkpoint.pin import download
 from assay.config import Model, Settings, Variant
@@ -32,6 +31,7 @@ from assay.runtimes.openvino.tokenizer import convert_tokenizer
 from assay.session import SessionSettings
 from assay.sources.samples import LOGITS, read_tokens
 
+from stored import read_manifest, read_record
 from tiny import write_model
 
 BUILT = ["onnxruntime", "openvino"]

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from assay.artifact import write_record
+from assay.records import Record
 from comparison.cost import cost_of
 
 COST = "build-cost/{model}.json"
@@ -31,7 +31,7 @@ def measure(source: Path, output: Path, log: Path) -> None:
             rounds.append(
                 {name: _cost(command, scratch, log) for name, command in commands.items()}
             )
-    write_record(output, {"rounds": rounds})
+    Record.model_validate({"rounds": rounds}).write(output)
 
 
 def _cost(command: list[str], folder: str, log: Path) -> dict[str, float]:

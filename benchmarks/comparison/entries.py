@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from assay import layout
-from assay.artifact import MANIFEST
+from assay.records import MANIFEST
 
 PEER = "peers/{model}/{artifact}"
 SOURCE = "source"  # as an artifact: the checkpoint itself

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from assay.artifact import write_record
 from assay.measure.machine import hardware
+from assay.records import Record
 from assay.workflow.cores import usable_cores
 from comparison.entries import EVERY_HEAT, FEW_ROUNDS, NEW_TOKENS, Heat, folder
 from comparison.process import Worker
@@ -43,7 +43,7 @@ def run_heat(model: str, name: str, output: Path, log: Path) -> None:
                 record["rounds"].append({n: {k: a[k] for k in _KEPT} for n, a in answers.items()})
                 probed = subprocess.check_output([f"./{PROBE}", str(usable_cores())])
                 record["bandwidth_gb_per_s"].append(float(probed))
-    write_record(output, record)
+    Record.model_validate(record).write(output)
 
 
 def _prompts(heat: Heat, random: np.random.Generator) -> list[list[int]]:

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from assay import layout
-from assay.artifact import MANIFEST, read_manifest, write_record
 from assay.measure.parity import Divergence
+from assay.records import MANIFEST, Manifest, Record
 from assay.sources.samples import LOGITS, read_tokens
 from comparison.entries import EVERY, folder
 from comparison.process import Worker
@@ -29,11 +29,11 @@ def score(model: str, name: str, output: Path, log: Path) -> None:
             worker.ask(row=row.tolist(), to=str(logits))
             for position in zip(expected, np.load(logits), strict=True):
                 divergence.add(*position)
-    write_record(output, divergence.figures() | {"size_mb": _size(artifact) / 1e6})
+    Record.model_validate(divergence.figures() | {"size_mb": _size(artifact) / 1e6}).write(output)
 
 
 def _size(artifact: Path) -> int:
     """The graph and the weights, without a tokenizer, as in the product's report."""
-    if (artifact / MANIFEST).exists() and (size := read_manifest(artifact).get("size_bytes")):
+    if (artifact / MANIFEST).exists() and (size := dict(Manifest.read(artifact)).get("size_bytes")):
         return size
     return sum(path.stat().st_size for pattern in _MODEL_FILES for path in artifact.glob(pattern))

@@ -9,8 +9,8 @@ from statistics import median
 from typing import Any, Self
 
 from assay import layout
-from assay.artifact import read_record
 from assay.model.configuration import read_architecture
+from assay.records import Record
 from comparison.build_cost import COST
 from comparison.entries import EVERY, HEATS, NEW_TOKENS, heat_of
 from comparison.heats import HEAT
@@ -47,16 +47,17 @@ class Results:
     def __init__(self, model: str, heats: Iterable[str] = HEATS) -> None:
         self.model = model
         self.heats = {
-            name: read_record(Path(HEAT.format(model=model, heat=name))) for name in heats
+            name: Record.read(Path(HEAT.format(model=model, heat=name))).model_dump()
+            for name in heats
         }
 
     @cached_property
     def costs(self) -> list[dict[str, Any]]:
-        return read_record(Path(COST.format(model=self.model)))["rounds"]
+        return Record.read(Path(COST.format(model=self.model))).model_dump()["rounds"]
 
     def quality(self, name: str) -> dict[str, Any]:
         entry = EVERY[name].scored_as or name
-        return read_record(Path(QUALITY.format(model=self.model, entry=entry)))
+        return Record.read(Path(QUALITY.format(model=self.model, entry=entry))).model_dump()
 
     def samples(self, heat: str, name: str, value: Callable[[Any], float]) -> list[float]:
         rounds = self.heats[heat_of(name, heat)]["rounds"]

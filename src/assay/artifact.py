@@ -1,32 +1,21 @@
-"""Artifacts: folders and records that appear whole or not at all, and say how they were made."""
+"""Artifacts: folders and tables that appear whole or not at all, and say how they were made."""
 
 import csv
 import hashlib
 import io
-import json
 import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from importlib import metadata
 from pathlib import Path
-from typing import Any, overload
 
 from assay import __version__
-from assay.config.text import name_of, with_names
+from assay.config.text import name_of
 from assay.errors import AssayError
-from assay.records import (
-    FORMAT_VERSION,
-    MANIFEST,
-    REBUILD,
-    FileDigest,
-    Manifest,
-    Origin,
-    partial_of,
-    write_text,
-)
+from assay.records import MANIFEST, REBUILD, FileDigest, Manifest, Origin, partial_of, write_text
 
 CARD = "README.md"  # a variant's is finished once it is measured, so its manifest leaves it out
 BASE_CARD = "README.base.md"  # that of an adapter's base
@@ -37,11 +26,6 @@ BASE_CARDS = "README.base*.md"  # of an adapter's bases, which state licences of
 LICENCES = ("*LICEN[CS]E*", "NOTICE*", "USE_POLICY*", BASE_CARDS)
 # With their full-width forms, which East Asian spreadsheets take for the same signs.
 _FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-
-_CHECKSUM = "checksum"  # a manifest's own
-ERROR = "error"  # in the record of a job that failed, and yet had to leave one
-
-Record = dict[str, Any]
 
 
 def versions(distributions: Iterable[str]) -> dict[str, str]:
@@ -54,46 +38,6 @@ def _installed(name: str) -> tuple[str, str]:
         with suppress(metadata.PackageNotFoundError):
             return name + build, metadata.version(name + build)
     return name, metadata.version(name)
-
-
-def write_record(path: Path, record: Record) -> None:
-    whole = {"format_version": FORMAT_VERSION} | _shareable(record)
-    write_text(path, json.dumps(whole, indent=1, allow_nan=False) + "\n")
-
-
-def _shareable(record: Record) -> Record:
-    """A setting, such as a runtime's option, may be a local path."""
-    return record | {key: with_names(record[key]) for key in record if key.endswith("settings")}
-
-
-def read_record(path: Path) -> Record:
-    try:
-        record = json.loads(path.read_bytes())
-        version = record["format_version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise AssayError(f"{path} is missing or damaged. {REBUILD}") from error
-    if version != FORMAT_VERSION:
-        raise AssayError(
-            f"{path} has format version {version}; this release reads {FORMAT_VERSION}. "
-            "Upgrade llm-assay."
-        )
-    return record
-
-
-def read_manifest(folder: Path) -> Record:
-    return read_record(folder / MANIFEST)
-
-
-def write_manifest(folder: Path, manifest: Record) -> None:
-    write_record(folder / MANIFEST, manifest | {_CHECKSUM: _checksum(_shareable(manifest))})
-
-
-def _checksum(manifest: Record) -> str:
-    """Of its values, so that line ends and indentation may change."""
-    own = {k: v for k, v in manifest.items() if k not in (_CHECKSUM, "format_version")}
-    return hashlib.sha256(
-        json.dumps(json.loads(json.dumps(own)), sort_keys=True).encode()
-    ).hexdigest()
 
 
 def origin(folder: Path) -> Origin:
@@ -113,22 +57,8 @@ def made_by(folder: Path) -> str:
     return (folder / "made_by.txt").read_text(encoding="utf-8").strip()
 
 
-@overload
-def create(
-    folder: Path, manifest: Manifest, libraries: Iterable[str] = (), /
-) -> AbstractContextManager[Path]: ...
-@overload
-def create(
-    folder: Path, kind: str, libraries: Iterable[str] = (), /, **fields: Any
-) -> AbstractContextManager[tuple[Path, Record]]: ...
-def create(folder: Path, what: Any, libraries: Iterable[str] = (), /, **fields: Any) -> Any:
-    if isinstance(what, Manifest):
-        return _create(folder, what, libraries)
-    return _create_from_fields(folder, what, libraries, **fields)
-
-
 @contextmanager
-def _create(folder: Path, manifest: Manifest, libraries: Iterable[str] = ()) -> Iterator[Path]:
+def create(folder: Path, manifest: Manifest, libraries: Iterable[str] = ()) -> Iterator[Path]:
     """Yield an empty folder to fill, which becomes `folder`. `manifest` may change till then."""
     partial = partial_of(folder)
     shutil.rmtree(partial, ignore_errors=True)
@@ -142,29 +72,6 @@ def _create(folder: Path, manifest: Manifest, libraries: Iterable[str] = ()) -> 
             if (manifest.kind, path.name) != ("variant", CARD)
         }
         manifest.write(partial)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-@contextmanager
-def _create_from_fields(
-    folder: Path, kind: str, libraries: Iterable[str] = (), **fields: Any
-) -> Iterator[tuple[Path, Record]]:
-    """Yield an empty folder and its manifest to fill. On success they become `folder`."""
-    partial = partial_of(folder)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    manifest: Record = {"kind": kind, **fields, "versions": versions(libraries)}
-    try:
-        yield partial, manifest
-        manifest["files"] = {
-            path.name: {"bytes": path.stat().st_size, "sha256": sha256(path)}
-            for path in sorted(partial.iterdir())
-            if (kind, path.name) != ("variant", CARD)
-        }
-        write_manifest(partial, manifest)
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
     finally:

@@ -12,7 +12,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from assay.artifact import read_manifest, verify
+from assay.artifact import verify
 from assay.checkpoint import Checkpoint
 from assay.config import Config, Model
 from assay.errors import AssayError
@@ -36,6 +36,7 @@ from as_brought import (
 from builds import Builds, load
 from cards import card_of
 from hub import holding
+from stored import read_manifest
 from tiny import shared, write_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
 from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe
@@ -16,6 +15,7 @@ from assay.errors import AssayError
 from assay.pipeline.stages.weights import SAMPLER
 
 from builds import BUILT, Builds, exact_logits, load
+from stored import read_manifest
 from tiny import oracle, shared
 
 DESC_ACT, V2 = "autogptq-4bit-g32-asym-descact", "gptqmodel-4bit-g32-asym-v2"

@@ -10,7 +10,6 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
 from assay.checkpoint.pin import _causal_class
 from assay.config import Config
@@ -35,6 +34,7 @@ from as_brought import (
 )
 from builds import Builds, load
 from hub import holding
+from stored import read_manifest
 from tiny import oracle, shared
 
 WEIGHTS = "model.safetensors"

@@ -8,6 +8,7 @@ import pytest
 
 from assay import artifact
 from assay.config import Config
+from assay.records import FailedRecord, VariantManifest
 from assay.report.grid import subjects
 from assay.report.page import write_page
 from assay.report.tables import write_report
@@ -54,13 +55,8 @@ def test_a_ready_made_variant(builds, tmp_path, tmp_path_factory, runtime):
         (made / "openvino_model.xml").write_text(graph + end + notes)
     folder = foreign.adopt(builds, made, tmp_path / "variant", runtime)
     assert leaks(folder, tmp_path_factory) == []
-    assert artifact.read_manifest(folder)["settings"]["path"] == "my export"
+    assert VariantManifest.read(folder).settings.path == "my export"
     artifact.verify(folder)
-
-
-def test_a_record_holds_the_name_of_an_options_path(tmp_path):
-    artifact.write_record(tmp_path / "r.json", {"runtime_settings": {"CACHE_DIR": "/a/b/cache"}})
-    assert artifact.read_record(tmp_path / "r.json")["runtime_settings"] == {"CACHE_DIR": "cache"}
 
 
 def test_the_tables_and_the_page(tmp_path, monkeypatch):
@@ -75,7 +71,7 @@ def test_the_tables_and_the_page(tmp_path, monkeypatch):
     )
     first, second = subjects(config)
     failures = {first.manifest: f"download: {model}/config.json is missing."}
-    artifact.write_record(second.manifest, {artifact.ERROR: f"no '{tmp_path}/gone too/x.onnx'"})
+    FailedRecord(error=f"no '{tmp_path}/gone too/x.onnx'").write(second.manifest)
     write_report(config, Path("report.csv"), failures)
     write_page(config, Path("report.html"), failures)
     assert not any(holds_a_path(Path(name), tmp_path) for name in ("report.csv", "report.html"))

@@ -5,7 +5,6 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from assay.artifact import read_manifest
 from assay.config import Config
 from assay.errors import AssayError
 from assay.measure.texts import read_texts, sample_texts, write_prompts
@@ -15,6 +14,7 @@ from assay.sources.samples import LOGITS, read_tokens
 from assay.sources.tokenizer import load_tokenizer
 
 from hub import COMMIT, serving
+from stored import read_manifest
 from tiny import TEXT, add_start_token, oracle
 
 LINES = TEXT.replace(". ", ".\n")

@@ -5,12 +5,12 @@ import csv
 import numpy as np
 import pytest
 
-from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
 from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe
 
 from builds import BUILT, dequantized, exact_logits, load
+from stored import read_manifest
 from tiny import oracle
 
 ROW = [0, 33, 34, 35, 271, *range(20, 50)]  # the common ones end at 33

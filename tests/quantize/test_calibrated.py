@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint, CheckpointWriter
 from assay.config import Recipe
 from assay.errors import AssayError
@@ -18,6 +17,7 @@ from assay.quantize.rtn import quantize_rtn, rtn
 from assay.weights import pack, unpack
 
 from losses import INT4, UNSEEN, gptq_tensors, kl_of, merged
+from stored import read_manifest
 from tiny import MODELS, write_model
 
 TOKENS = np.random.default_rng(0).integers(256, size=(64, 64))

@@ -8,7 +8,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
 from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe
@@ -21,6 +20,7 @@ from assay.quantize.rtn import rtn
 from assay.sources.samples import read_tokens
 
 from builds import BUILT, exact_logits
+from stored import read_manifest
 
 MIXED = {"*": "int4", "v_proj": "int8", "0.MLP.*": "int8", "0.mlp.up_proj": "fp16"}
 MIXED |= {"lm_head": "fp16"}

@@ -12,13 +12,14 @@ import pytest
 import yaml
 
 import assay
-from assay.artifact import read_manifest, verify
+from assay.artifact import verify
 from assay.errors import AssayError
 from assay.report.card import write_card
 
 import foreign
 from builds import Builds
 from cards import card_of, expected_text, only_letters, run_snippet, snippet_of
+from stored import read_manifest
 from tiny import add_start_token, shared, write_model
 from vocabularies import edit
 

@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 
-from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
 from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe, Variant
@@ -14,6 +13,7 @@ from assay.sources.samples import LOGITS, read_tokens
 
 from builds import BUILT, Builds, dequantized, exact_logits, exported_logits, load
 from paths import ROWS, check_every_path, close
+from stored import read_manifest
 from tiny import FAMILY_MODELS, oracle
 
 SESSIONS = {

@@ -6,7 +6,6 @@ import onnx_ir as ir
 import openvino as ov
 import pytest
 
-from assay.artifact import read_manifest
 from assay.errors import AssayError
 from assay.runtimes import find_graph
 from assay.runtimes.onnx.build.graph import Builder, save
@@ -14,6 +13,7 @@ from assay.runtimes.onnx.build.graph import Builder, save
 import damage
 import foreign
 from builds import BUILT, Builds, load
+from stored import read_manifest
 from tiny import write_model
 
 

@@ -5,10 +5,10 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from assay.artifact import read_manifest
 from assay.errors import AssayError
 
 from builds import Builds, exported_logits, load
+from stored import read_manifest
 from tiny import MODELS, oracle, write_model
 
 ROW = np.random.default_rng(1).integers(256, size=12).tolist()

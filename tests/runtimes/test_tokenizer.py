@@ -12,7 +12,6 @@ import openvino_genai
 import pytest
 from transformers import AutoTokenizer
 
-from assay.artifact import read_manifest
 from assay.config import Config
 from assay.report.page import write_page
 from assay.report.tables import write_summary
@@ -20,6 +19,7 @@ from assay.report.tables import write_summary
 import vocabularies
 from builds import BUILT, Builds
 from cards import card_of, expected_text, only_letters, run_snippet, snippet_of
+from stored import read_manifest
 from tiny import shared, write_model
 
 # None of these is among the texts that the workflow checks.

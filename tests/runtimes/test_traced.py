@@ -11,7 +11,6 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
 from assay.config import Recipe
 from assay.errors import AssayError
@@ -24,6 +23,7 @@ from assay.sources.samples import LOGITS, read_tokens
 
 from builds import BUILT, Builds, exact_logits, load
 from paths import ROWS, check_every_path, close
+from stored import read_manifest
 from tiny import oracle, write_model
 from traced import SURVEYED, USUAL
 

@@ -6,10 +6,10 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from assay.artifact import read_manifest
 from assay.runtimes.openvino.run.compiler import rounds_activations
 
 from builds import BUILT
+from stored import read_manifest
 
 HAS_VNNI = rounds_activations()
 

@@ -2,12 +2,13 @@ import shutil
 
 import pytest
 
-from assay.artifact import read_manifest, read_record, verify
+from assay.artifact import verify
 from assay.config import Recipe, Settings
 from assay.errors import AssayError
 from assay.measure.parity import check_parity
 
 from builds import BUILT, Builds, load
+from stored import read_manifest, read_record
 
 
 @pytest.mark.parametrize("runtime", [*BUILT, "pytorch"])

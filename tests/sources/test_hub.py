@@ -9,11 +9,11 @@ import safetensors.torch
 import torch
 from transformers import AutoTokenizer
 
-from assay.artifact import read_manifest
 from assay.checkpoint import Checkpoint
 
 from as_brought import assert_logits, merge_beside, write_adapter
 from hub import CODE, COMMIT, TOKEN, UNWANTED, files_of, holding, serving
+from stored import read_manifest
 from tiny import shared
 
 SCRIPT = """

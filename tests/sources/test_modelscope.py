@@ -13,7 +13,6 @@ from urllib.parse import parse_qsl, urlsplit
 import huggingface_hub.constants
 import pytest
 
-from assay.artifact import read_manifest
 from assay.checkpoint.pin import download
 from assay.config import Model
 from assay.errors import AssayError, DownloadError, redact
@@ -21,6 +20,7 @@ from assay.sources.hub import Source, fetch_config
 from assay.sources.lineage import NotOnHubError
 
 from hub import CODE, COMMIT, UNWANTED, files_of, holding
+from stored import read_manifest
 
 OLD = "abcdef0123" * 4
 TOKEN = "5ec2e700-1111-2222-3333-444455556666"  # of the older kind, without a prefix

@@ -19,7 +19,7 @@ from assay.measure.trial import Trial, conditions, in_fresh_process, scratch_for
 from assay.progress import note
 from assay.records import ProfileManifest
 from assay.runtimes import runtime_of
-from assay.runtimes.profiling import Step
+from assay.session import Step
 
 Phases = dict[str, list[Step]]
 
