@@ -2,8 +2,9 @@
 
 import pytest
 
-from assay.config import Variant
+from assay.config import Config, Variant
 
+ONNX, OPENVINO = {"runtime": "onnxruntime"}, {"runtime": "openvino"}
 USUAL = {"bits": 4, "group_size": None, "symmetric": False}
 
 
@@ -43,3 +44,32 @@ def test_a_transform_states_the_keys_of_its_precision():
     variant = Variant(runtime="openvino", precision="int8", method="NNCF", symmetric="true")
     assert variant.recipe is None
     assert variant.transform.settings == {"method": "nncf", "symmetric": True}
+
+
+@pytest.mark.parametrize(
+    ("variant", "message"),
+    [
+        (ONNX | {"precision": "int4", "method": "nncf"}, "nncf is for openvino only"),
+        (ONNX | {"precision": "int4", "method": "dynamic"}, "dynamic gives int8 only"),
+        (ONNX | {"precision": "int8", "alpha": 0.5}, "rtn in int8 .* use smoothquant in int8"),
+        (ONNX | {"precision": "int8", "bits_per_weight": 6}, "use rtn in int4; gptq in int4"),
+        (OPENVINO | {"precision": "int8", "method": "nncf", "awq": True}, "use nncf in int4"),
+        (ONNX | {"precision": "int8", "method": "dynamic", "activations": "fp16"}, "fp32 graph"),
+    ],
+)
+def test_a_method_outside_its_scope(variant, message):
+    with pytest.raises(ValueError, match=message):
+        Variant(**variant)
+
+
+def test_limits_allow_for_the_coarsest_weights():
+    variants = {
+        "float": {"runtime": "pytorch", "precision": "fp32"},
+        "mixed": {"runtime": "openvino", "precision": "int8", "overrides": {"mlp.*": "int4"}},
+    }
+    config = Config(
+        models={"f": "a/b", "m": {"source": "a/c", "reference": "f"}}, variants=variants
+    )
+    own, carried = (config.limits_of(config.variants["float"], model=model) for model in "fm")
+    assert (own.kl_mean, carried.kl_mean, carried.path_kl) == (1e-8, 0.6, 1e-8)
+    assert config.limits_of(config.variants["mixed"]).kl_mean == 0.6
