@@ -47,7 +47,7 @@ def test_odd_sizes(tmp_path, name):
     (expected,) = oracle(source, [ROW])
     for variant in config.variants.values():
         if variant.precision in ("fp16", "int8"):
-            folder = builds.variant(variant.runtime, variant.precision, portable=variant.portable)
+            folder = builds.variant(**variant.resolved)
             error = load(folder).feed_all([ROW])[0] - expected
             assert np.abs(error).mean() < 0.05 * expected.std()
 

@@ -295,19 +295,13 @@ def _check_packed(variant: Variant, name: str, packing: Packing) -> None:
 
 def _check_abilities(variant: Variant, name: str, can: Abilities) -> None:
     lacked = list(variant.quantizer.lacks(can)) if variant.quantizer else []
-    for key in [*lacked, *runtime_named(variant.runtime).lacks(variant, can)]:
-        raise KeyProblem(
-            key,
-            f"this needs a family that is built directly, and {name} is traced. "
-            f"Leave it out, {_OR_EXCLUDE}.",
-        )
+    for asked in [*lacked, *runtime_named(variant.runtime).lacks(variant, can)]:
+        raise _unsuited(asked, f"needs a family that is built directly, and {name} is traced")
 
 
 def _check_architecture(variant: Variant, name: str, model: Architecture) -> None:
     if model.converted_from and (tool := _outside_tool(variant)):
-        raise KeyProblem(
-            tool, f"this would have to run {name}'s own code. Leave it out, {_OR_EXCLUDE}."
-        )
+        raise _unsuited(tool, f"would have to run {name}'s own code")
     runtime_named(variant.runtime).check_model(variant, name, model)
     if _needs_even_widths(variant):
         with of_key("precision"):
@@ -335,6 +329,12 @@ def _check_lengths(config: Config, name: str, context: int, where: str) -> None:
                 f"{where}: {key}.length: {length} tokens exceed the context of {name}. "
                 f"Use {context} or less."
             )
+
+
+def _unsuited(asked: str, why: str) -> KeyProblem:
+    """`asked` is a key, or `key: value`."""
+    key, _, value = asked.partition(": ")
+    return KeyProblem(key, f"{value or 'this'} {why}. Leave it out, {_OR_EXCLUDE}.")
 
 
 def _outside_tool(variant: Variant) -> str | None:

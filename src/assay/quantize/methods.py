@@ -142,7 +142,9 @@ class Distill(Gptq):
         start, tokens = Checkpoint(inputs.start), read_tokens(inputs.calibration)
         shutil.copyfile(inputs.start / _CHOICE, folder / _CHOICE)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            yield from distill(checkpoint, start, tokens, self.steps, Path(scratch), inputs.device)
+            where = Path(scratch), inputs.device
+            for shard in distill(checkpoint, start, tokens, self.steps, *where):
+                yield dict(sorted(shard.items()))  # its scratch files give the names in any order
 
 
 class GptqModel(Recipe):
