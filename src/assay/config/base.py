@@ -106,7 +106,9 @@ class Tagged(Section):
         """Raise a `KeyProblem` for keys that do not go together."""
 
     def __new__(cls, /, **data: Any) -> Self:
-        return super().__new__(cls._member(data))
+        member = cls._member(data)
+        assert issubclass(member, cls), f"{member.__name__} is no {cls.__name__}"
+        return super().__new__(member)
 
     @classmethod
     def _member(cls, data: Any) -> type[Any]:

@@ -67,7 +67,7 @@ def write_variant(variant: OpenVinoVariant, inputs: BuildInputs, output: Path) -
 def _model(variant: OpenVinoVariant, inputs: BuildInputs, spool: Spool) -> ov.Model:
     checkpoint, fp16 = Checkpoint(inputs.weights or inputs.source), variant.precision != "fp32"
     if variant.transform:
-        tokens = read_tokens(inputs.calibration) if inputs.calibration else []
+        tokens = list(read_tokens(inputs.calibration)) if inputs.calibration else []
         samples = [_inputs(row[None]) for row in tokens]
         transform = sized_transform(variant, inputs.source)
         model = build_model(checkpoint, spool, transform.takes_fp16, packs=False)
