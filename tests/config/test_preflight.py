@@ -78,7 +78,7 @@ def test_a_ready_made_model_may_not_lie_where_the_workflow_writes(config):
     (folder := Path("results/m/variants/v")).mkdir(parents=True)
     (folder / "model.onnx").touch()
     variant = {"runtime": "onnxruntime", "precision": "fp32", "path": str(folder)}
-    with pytest.raises(AssayError, match="the workflow rewrites what is in results/m"):
+    with pytest.raises(AssayError, match="results/m/variants/v lies in results/"):
         check_local(config(variants={"v": variant}), "c.yaml")
 
 
