@@ -2,12 +2,15 @@
 
 import fcntl
 import hashlib
+import json
 import os
 import re
 import shutil
 import tempfile
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -29,12 +32,17 @@ from assay.runtimes.onnx.build import export_graph, optimize_graph
 from assay.runtimes.onnx.tokenizer import prepare_tokenizer
 from assay.runtimes.openvino.tokenizer import convert_tokenizer
 from assay.session import SessionSettings
+from assay.sources.files import runs_own_code
 from assay.sources.samples import LOGITS, read_tokens
 
 from stored import read_manifest, read_record
 from tiny import write_model
 
 BUILT = ["onnxruntime", "openvino"]
+TOKENIZERS = {
+    "onnxruntime": ("tokenizer", prepare_tokenizer),
+    "openvino": ("openvino-tokenizer", convert_tokenizer),
+}
 # One for all the workers of a test run. A script that imports this module gets its own.
 RUN = Path(os.environ.get("ASSAY_TEST_RUN") or tempfile.mkdtemp(prefix="assay-builds-"))
 
@@ -99,6 +107,23 @@ def exported_logits(builds, rows):
     return session.run(["logits"], feeds)[0]
 
 
+def _run_here(module, *paths):
+    import_module(module).main(*paths)
+
+
+def _tokenizer_digest(source):
+    """Of all that the tokenizer's stages read."""
+    config = json.loads((source / "config.json").read_bytes())
+    read = {
+        key: config[key] for key in config if re.search("token|vocab|model_type|^(text|auto)_", key)
+    }
+    digest = hashlib.sha256(repr((read, runs_own_code(source))).encode())
+    for path in sorted(source.iterdir()):
+        if not re.search(r"safetensors|\.(md|bin)$|^(config|manifest|outline)\.json", path.name):
+            digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
 def shared_builds(name, **keys):
     """Of the tiny model with these keys, which is written once in a test run."""
     (root := RUN / name).mkdir(exist_ok=True)
@@ -108,8 +133,9 @@ def shared_builds(name, **keys):
 class Builds:
     """All tests and workers share those of `builds_of`. So change only a copy of an artifact."""
 
-    def __init__(self, source, root):
-        self.root = root
+    def __init__(self, source, root, checks_apart=False):
+        """With `checks_apart`, its tokenizers are its own, and are checked as in a workflow."""
+        self.root, self.checks_apart = root, checks_apart
         self.source = self.once("source", download, Model(source=str(source)))
 
     def once(self, name, stage, *arguments):
@@ -122,9 +148,12 @@ class Builds:
         return self.once("optimized", optimize_graph, self.exported())
 
     def tokenizer(self, runtime):
-        if runtime == "openvino":
-            return self.once("openvino-tokenizer", convert_tokenizer, self.source)
-        return self.once("tokenizer", prepare_tokenizer, self.source)
+        """Models with the same tokenizer share it, and its loader runs in this process."""
+        name, stage = TOKENIZERS[runtime]
+        if self.checks_apart:
+            return self.once(name, stage, self.source)
+        with patch("assay.runtimes.tokenizer_check._run_apart", _run_here):
+            return once(RUN / f"{name}-{_tokenizer_digest(self.source)}", stage, self.source)
 
     def texts(self, purpose, samples=None):
         samples = samples or (32 if purpose == "calibration" else 4)
@@ -163,10 +192,12 @@ class Builds:
         """What its runtime builds it from."""
         paths = {"weights": weights or (variant.recipe and self.weights(variant.recipe))}
         if variant.transform and variant.is_calibrated:
-            paths["calibration"] = self.texts("calibration")
+            paths["calibration"] = self.texts("calibration", samples=8)  # NNCF is slow
         for name in runtime_named(variant.runtime).inputs(variant):
             if name.endswith("tokenizer"):
-                paths["tokenizer"] = self.tokenizer(name.removesuffix("_tokenizer"))
+                paths["tokenizer"] = self.tokenizer(
+                    "openvino" if "openvino" in name else "onnxruntime"
+                )
             else:
                 paths[name] = getattr(self, name)()
         return BuildInputs(self.source, **paths)

@@ -183,7 +183,7 @@ def pretend(monkeypatch, folder, runtime, code):
 )
 def test_without_the_loader(model_with, tmp_path, monkeypatch, runtime, kind, status):
     pretend(monkeypatch, tmp_path / "site", runtime, "raise ImportError")
-    folder = Builds(model := model_with(kind), tmp_path).variant(runtime, "fp32")
+    folder = Builds(model := model_with(kind), tmp_path, checks_apart=True).variant(runtime, "fp32")
     assert run_snippet(folder) == expected_text(model)
     assert "was checked" not in card_of(folder)
     assert "AutoTokenizer" in snippet_of(folder)
@@ -210,8 +210,9 @@ def test_a_loader_that_breaks_stops_no_build(
 ):
     pretend(monkeypatch, tmp_path / "site", runtime, _BROKEN.format(body))
     if fault == "hangs":
-        monkeypatch.setattr("assay.runtimes.tokenizer_check.TIMEOUT_S", 5)
-    folder = Builds(model := model_with("byte_level"), tmp_path).variant(runtime, "fp32")
+        monkeypatch.setattr("assay.runtimes.tokenizer_check.TIMEOUT_S", 4)
+    builds = Builds(model := model_with("byte_level"), tmp_path, checks_apart=True)
+    folder = builds.variant(runtime, "fp32")
     assert run_snippet(folder) == expected_text(model)
     check_folder(model, folder, runtime, is_offered=False)
     assert f"it {fault}" in card_of(folder)
@@ -222,7 +223,7 @@ def test_a_wrong_conversion_is_withheld(model_with, tmp_path, monkeypatch, is_in
     monkeypatch.setattr("assay.runtimes.openvino.tokenizer._joining", lambda step: [])
     if not is_installed:
         pretend(monkeypatch, tmp_path / "site", "openvino", "raise ImportError")
-    folder = Builds(model_with("metaspace"), tmp_path).tokenizer("openvino")
+    folder = Builds(model_with("metaspace"), tmp_path, checks_apart=True).tokenizer("openvino")
     assert read_manifest(folder)["check"]["fault"].startswith("gives other text")
     assert read_manifest(folder)["files"] == {}
 

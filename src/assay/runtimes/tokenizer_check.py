@@ -150,12 +150,7 @@ def check_tokenizer(
     with tempfile.TemporaryDirectory() as scratch:
         asked, answered = Path(scratch, "asked.json"), Path(scratch, "answered.jsonl")
         asked.write_text(json.dumps([(probe.method, probe.argument) for probe in probes]))
-        command = python_running(module, str(folder), str(asked), str(answered))
-        try:
-            subprocess.run(command, stdin=subprocess.DEVNULL, timeout=TIMEOUT_S, check=False)
-            silence = "crashes"
-        except subprocess.TimeoutExpired:
-            silence = "hangs"
+        silence = _run_apart(module, str(folder), str(asked), str(answered))
         lines = [json.loads(line) for line in answered.read_text().split("\n")[:-1]]
     if not lines or lines[-1].get("is_unusable"):
         return TokenizerCheck(loader=loader, status="unchecked")
@@ -171,6 +166,16 @@ def check_tokenizer(
     return TokenizerCheck(
         loader=loader, status="checked" if version else "unchecked", version=version
     )
+
+
+def _run_apart(module: str, *paths: str) -> str:
+    """Return what to call the loader's fault, if it has left a probe unanswered."""
+    command = python_running(module, *paths)
+    try:
+        subprocess.run(command, stdin=subprocess.DEVNULL, timeout=TIMEOUT_S, check=False)
+    except subprocess.TimeoutExpired:
+        return "hangs"
+    return "crashes"
 
 
 def serve(make_reader: Callable[[], Reader], folder: str, asked: str, answered: str) -> None:
