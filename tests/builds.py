@@ -6,9 +6,10 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
-from functools import partial
-from importlib import import_module
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -45,6 +46,12 @@ TOKENIZERS = {
 }
 # One for all the workers of a test run. A script that imports this module gets its own.
 RUN = Path(os.environ.get("ASSAY_TEST_RUN") or tempfile.mkdtemp(prefix="assay-builds-"))
+_CHECKER = """
+import importlib, json, sys
+for module, *paths in map(json.loads, sys.stdin):
+    importlib.import_module(module).main(*paths)
+    print("\\nchecked", flush=True)
+"""
 
 
 def once(output, stage, *arguments):
@@ -107,8 +114,18 @@ def exported_logits(builds, rows):
     return session.run(["logits"], feeds)[0]
 
 
-def _run_here(module, *paths):
-    import_module(module).main(*paths)
+@cache
+def _checker():
+    """One process for the checks of many tokenizers. It ends with this one."""
+    pipe = subprocess.PIPE
+    return subprocess.Popen([sys.executable, "-c", _CHECKER], stdin=pipe, stdout=pipe, text=True)
+
+
+def _run_in_checker(*arguments):
+    print(json.dumps(arguments), file=_checker().stdin, flush=True)
+    if "checked\n" not in _checker().stdout:
+        _checker.cache_clear()
+    return "crashes"
 
 
 def _tokenizer_digest(source):
@@ -148,11 +165,11 @@ class Builds:
         return self.once("optimized", optimize_graph, self.exported())
 
     def tokenizer(self, runtime):
-        """Models with the same tokenizer share it, and its loader runs in this process."""
+        """Models with the same tokenizer share it, and all share the loader's process."""
         name, stage = TOKENIZERS[runtime]
         if self.checks_apart:
             return self.once(name, stage, self.source)
-        with patch("assay.runtimes.tokenizer_check._run_apart", _run_here):
+        with patch("assay.runtimes.tokenizer_check._run_apart", _run_in_checker):
             return once(RUN / f"{name}-{_tokenizer_digest(self.source)}", stage, self.source)
 
     def texts(self, purpose, samples=None):

@@ -1,12 +1,12 @@
 """Graphs with the interfaces that other tools give, as ready-made variants of a tiny model."""
 
-import os
-import subprocess
-import sys
+import runpy
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import onnx_ir as ir
+import torch
 
 from assay.checkpoint import Checkpoint
 from assay.config import Variant
@@ -55,11 +55,17 @@ MAKERS = {
 
 
 def genai_builder(builds, folder, precision, *options):
-    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", builds.source]
-    command += ["-o", folder, "-c", folder / "cache", "-p", precision, "-e", "cpu"]
-    command += ["--extra_options", "hf_token=false", *options]
-    # On more threads its rotary table is sometimes off; see assay.model.torch_math.
-    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    from onnxruntime_genai.models import builder
+
+    words = ["builder", "-i", builds.source, "-o", folder, "-c", folder / "cache", "-p", precision]
+    words += ["-e", "cpu", "--extra_options", "hf_token=false", *options]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on more, its rotary table is sometimes off
+    try:
+        with patch("sys.argv", list(map(str, words))):
+            runpy.run_path(builder.__file__, run_name="__main__")
+    finally:
+        torch.set_num_threads(threads)
     return folder
 
 

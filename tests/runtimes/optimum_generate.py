@@ -1,4 +1,4 @@
-"""Greedy tokens from optimum, in its own environment: FOLDER ROWS NEW_TOKENS → JSON."""
+"""Greedy tokens from optimum, in its own environment: ROWS NEW_TOKENS FOLDER... → JSON."""
 
 import json
 import sys
@@ -6,22 +6,24 @@ from pathlib import Path
 
 import torch
 
-folder, rows, new_tokens = Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3])
-if (folder / "model.onnx").exists():
-    from onnxruntime import SessionOptions
-    from optimum.onnxruntime import ORTModelForCausalLM
+rows, new_tokens = json.loads(sys.argv[1]), int(sys.argv[2])
 
-    options = SessionOptions()
-    options.intra_op_num_threads = 1
-    model = ORTModelForCausalLM.from_pretrained(folder, session_options=options)
-else:
+
+def load(folder):
+    if (folder / "model.onnx").exists():
+        from onnxruntime import SessionOptions
+        from optimum.onnxruntime import ORTModelForCausalLM
+
+        options = SessionOptions()
+        options.intra_op_num_threads = 1
+        return ORTModelForCausalLM.from_pretrained(folder, session_options=options)
     from optimum.intel import OVModelForCausalLM
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    model = OVModelForCausalLM.from_pretrained(folder, ov_config=settings)
+    return OVModelForCausalLM.from_pretrained(folder, ov_config=settings)
 
 
-def generate(batch):
+def generate(model, batch):
     width = max(map(len, batch))
     tokens = torch.tensor([[0] * (width - len(row)) + row for row in batch])
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in batch])
@@ -29,4 +31,8 @@ def generate(batch):
     return model.generate(input_ids=tokens, attention_mask=mask, **keys)[:, width:].tolist()
 
 
-print(json.dumps({"alone": [generate([row])[0] for row in rows], "padded": generate(rows)}))
+def answers(model):
+    return [generate(model, [row])[0] for row in rows], generate(model, rows)
+
+
+print(json.dumps([answers(load(Path(folder))) for folder in sys.argv[3:]]))

@@ -3,8 +3,6 @@
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import yaml
 
 import assay
 from assay.artifact import verify
+from assay.cli import main
 from assay.errors import AssayError
 from assay.report.card import write_card
 
@@ -53,12 +52,13 @@ def test_the_snippet(sampling, runtime, keys, library):
     assert run_snippet(folder) == expected_text(sampling.root / "model") != ""
 
 
-def test_the_command(sampling):
+def test_the_command(sampling, capsys, monkeypatch):
     folder = sampling.variant("onnxruntime", "fp32")
     words = shlex.split(re.search(r"run `(assay generate .*?)`", card_of(folder))[1])
-    command = [sys.executable, "-m", *words, "--max-new-tokens", "16"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
-    assert done.stdout.removesuffix("\n") == expected_text(sampling.root / "model")
+    monkeypatch.chdir(folder)
+    capsys.readouterr()
+    assert main([*words[1:], "--max-new-tokens", "16"]) == 0
+    assert capsys.readouterr().out.removesuffix("\n") == expected_text(sampling.root / "model")
 
 
 @pytest.mark.parametrize(("runtime", "keys"), [route[:2] for route in ROUTES])

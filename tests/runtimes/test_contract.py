@@ -47,16 +47,26 @@ SESSIONS = {
 }
 
 
-@pytest.fixture(params=[*SESSIONS, *foreign.MAKERS])
-def session(request, model, monkeypatch):
+@pytest.fixture(scope="module", params=[*SESSIONS, *foreign.MAKERS])
+def opened(request, model):
     if request.param in foreign.MAKERS:
         return load(foreign.adopted(model, request.param))
-    # Compiling takes many seconds for each shape, and has a test of its own.
-    monkeypatch.setattr("torch.compile", lambda function, **_: function)
-    if request.param == "onnxruntime-device-buffers":
-        monkeypatch.setattr("assay.runtimes.onnx.run.OnnxSession", DeviceSession)
     runtime, chosen, *keys = SESSIONS[request.param]
-    return load(model.variant(runtime, "fp32", **dict(*keys)), **chosen)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if runtime == "pytorch":  # compiling takes seconds for each shape, and has its own test
+            monkeypatch.setattr("torch.compile", lambda function, **_: function)
+        if request.param == "onnxruntime-device-buffers":
+            monkeypatch.setattr("assay.runtimes.onnx.run.OnnxSession", DeviceSession)
+        return load(model.variant(runtime, "fp32", **dict(*keys)), **chosen)
+
+
+@pytest.fixture
+def session(opened):
+    """Another batch size makes it drop its cache, so each test sees a new one grow."""
+    opened.reset()
+    opened.feed([[0, 0]] * 4)
+    opened.reset()
+    return opened
 
 
 def test_prompt(session, expected):

@@ -95,28 +95,35 @@ def test_genai_loads_the_portable_graph(model):
     assert onnx_genai(folder) == ours(folder)
 
 
-def optimum(folder, environment):
-    """The prompts' tokens, alone and in a batch that is padded on the left."""
+def optimum(folders, environment):
+    """Each folder's tokens, alone and in a batch that is padded on the left."""
     if not (python := ROOT / f".venv-{environment}" / "bin" / "python").exists():
         pytest.skip(f"it has no environment yet; make one with envs/peer {environment}")
     script = Path(__file__).with_name("optimum_generate.py")
-    arguments = [python, script, folder, json.dumps(prompts(folder)), str(NEW_TOKENS)]
+    arguments = [python, script, json.dumps(prompts(folders[0])), str(NEW_TOKENS), *folders]
     found = json.loads(subprocess.check_output(arguments).splitlines()[-1])
-    return until_end(folder, found["alone"]), until_end(folder, found["padded"])
+    return [[until_end(one, ids) for ids in both] for one, both in zip(folders, found, strict=True)]
 
 
-def test_optimum_gives_the_same_tokens_in_a_padded_batch(model):
-    config = json.loads((model.source / "config.json").read_text())
-    if config.get("head_dim", 0) * config["num_attention_heads"] > config["hidden_size"]:
-        pytest.skip("optimum-onnx ignores a Llama's head_dim")
+@pytest.fixture(params=["tiny", pytest.param("real", marks=pytest.mark.network)])
+def models(request, builds_of):
+    """They have one tokenizer, and so share a process of optimum's."""
+    if request.param == "real":
+        return [request.getfixturevalue("real")]
+    return [builds_of("tied"), builds_of("biased")]
+
+
+@pytest.mark.slow
+def test_optimum_gives_the_same_tokens_in_a_padded_batch(models):
+    model = models[0]  # optimum-onnx ignores a Llama's head_dim, which the other sets
     exact = model.variant("onnxruntime", "fp32")
-    assert optimum(exact, "optimum") == (ours(exact),) * 2
-    for portable in (False, True):
-        folder = model.variant("onnxruntime", "int4", portable=portable)
+    quantized = [model.variant("onnxruntime", "int4", portable=one) for one in (False, True)]
+    expected = [[ours(exact)] * 2]
+    for folder in quantized:
         # Padding changes the order of sums, which int8 activations can turn into another token.
         together = zip(*islice(generate(load(folder), prompts(folder)), NEW_TOKENS), strict=True)
-        expected = ours(folder), until_end(folder, list(map(list, together)))
-        assert optimum(folder, "optimum") == expected
+        expected.append([ours(folder), until_end(folder, list(map(list, together)))])
+    assert optimum([exact, *quantized], "optimum") == expected
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -133,10 +140,11 @@ def test_genai_gives_the_same_tokens_in_a_batch_that_it_pads_on_the_right(builds
     assert until_end(folder, answers) == ours(folder)
 
 
-def test_optimum_intel(model):
-    folder = model.variant("openvino", "int4")
-    expected = ours(folder, paged_attention=False)
-    assert optimum(folder, "optimum-intel")[0] == expected
+@pytest.mark.slow
+def test_optimum_intel(models):
+    folders = [model.variant("openvino", "int4") for model in models]
+    expected = [ours(folder, paged_attention=False) for folder in folders]
+    assert [alone for alone, _ in optimum(folders, "optimum-intel")] == expected
 
 
 @pytest.mark.parametrize("family", FAMILY_MODELS)

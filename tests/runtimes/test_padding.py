@@ -34,7 +34,11 @@ class Onnx:
     def __init__(self, folder, file="model.onnx", buffer=None):
         """With a `buffer`, past and present both have so many slots."""
         self.session, self.buffer = ort.InferenceSession(folder / file), buffer or 0
-        self.outline, self.past = read_outline(folder), None
+        self.outline = read_outline(folder)
+        self.reset()
+
+    def reset(self):
+        self.past = None
 
     def __call__(self, feeds):
         batch, outline = len(feeds["input_ids"]), self.outline
@@ -54,6 +58,8 @@ class OpenVino:
     def __init__(self, folder):
         exact = {"INFERENCE_PRECISION_HINT": "f32"}
         self.compiled = self.core.compile_model(folder / "openvino_model.xml", "CPU", exact)
+
+    def reset(self):
         self.request = self.compiled.create_infer_request()
 
     def __call__(self, feeds):
@@ -65,6 +71,7 @@ def check(graph, source, calls, masked=lambda mask: mask):
     """Each call is a list of rows such as `..xx`. `masked` may state the mask in another way."""
     expected, batch = expected_of(source), len(calls[0])
     mask = np.zeros((batch, 0), np.int64)
+    graph.reset()
     if read_outline(source).states:  # it takes one token at a time
         calls = [column for rows in calls for column in zip(*rows, strict=True)]
     for rows in calls:
@@ -102,8 +109,9 @@ GRAPHS = {
 @pytest.mark.parametrize("name", [*BUILT, *TRACED])
 def test_a_prompt_and_its_steps_with_padding_on_either_side(builds_of, name, graph):
     builds = builds_of(name)
+    loaded = GRAPHS[graph](builds)
     for prompt in LAYOUTS.values():
-        check(GRAPHS[graph](builds), builds.source, [prompt, *STEPS])
+        check(loaded, builds.source, [prompt, *STEPS])
 
 
 @pytest.mark.parametrize("graph", GRAPHS)

@@ -122,9 +122,10 @@ def with_huge_head_inputs(model):
     model.transformer.wte.weight[:, :2] = 0.1 + model.transformer.wte.weight[:, :2] / 200
 
 
-def test_huge_inputs_of_the_head_get_finer_steps(tmp_path):
+def test_huge_inputs_of_the_head_get_finer_steps(builds_of, tmp_path):
     folder = write_model(tmp_path / "model", family="gpt2", edit=with_huge_head_inputs)
     builds = Builds(folder, tmp_path)
+    builds.exported = builds_of("traced-gpt2").exported  # a graph holds no weights
     assert min(read_outline(builds.source).head_balance[:2]) > 8
     first, second = (exact_logits(builds.variant(runtime, "int4"), ROWS[0]) for runtime in BUILT)
     np.testing.assert_allclose(first, second, atol=1e-3)
