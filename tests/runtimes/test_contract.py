@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from assay.config import Variant
 from assay.errors import AssayError
 from assay.runtimes.onnx.build.graph import nodes, save
-from assay.runtimes.onnx.run.shared import DeviceSession
+from assay.runtimes.onnx.run.shared_cache import DeviceSession
 
 import foreign
 from builds import BUILT, Builds, dequantized, load
@@ -56,7 +56,7 @@ def opened(request, model):
         if runtime == "pytorch":  # compiling takes seconds for each shape, and has its own test
             monkeypatch.setattr("torch.compile", lambda function, **_: function)
         if request.param == "onnxruntime-device-buffers":
-            monkeypatch.setattr("assay.runtimes.onnx.run.OnnxSession", DeviceSession)
+            monkeypatch.setattr("assay.runtimes.onnx.run.SharedCacheSession", DeviceSession)
         return load(model.variant(runtime, "fp32", **dict(*keys)), **chosen)
 
 

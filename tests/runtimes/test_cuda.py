@@ -14,9 +14,9 @@ from assay.measure import timing
 from assay.measure.trial import Trial, conditions
 from assay.model.torch_device import torch_device
 from assay.pipeline.preflight import check_devices
-from assay.runtimes.onnx.run import loading, shared
+from assay.runtimes.onnx.run import loading, shared_cache
 from assay.runtimes.onnx.run import loading as providers
-from assay.runtimes.onnx.run.shared import OnnxSession
+from assay.runtimes.onnx.run.shared_cache import SharedCacheSession
 
 from builds import load
 
@@ -66,14 +66,14 @@ def test_an_operator_that_cuda_lacks_is_named_before_the_capture(fp16, cuda_buil
     def lacking(graph, settings, captures=False):
         raise loading.native.Fail("graph capture") if captures else AssayError("cannot run MatMul")
 
-    monkeypatch.setattr(shared, "load", lacking)
+    monkeypatch.setattr(shared_cache, "load", lacking)
     with pytest.raises(AssayError, match="cannot run MatMul"):
         load(fp16, device="cuda")
 
 
 @pytest.mark.parametrize(("name", "is_exact"), [("tied", True), ("traced-jamba", False)])
 def test_the_arena_is_exact_where_shapes_repeat(fp16, cuda_build, is_exact, monkeypatch, tmp_path):
-    monkeypatch.setattr(OnnxSession, "prepare", lambda *_: None)
+    monkeypatch.setattr(SharedCacheSession, "prepare", lambda *_: None)
     point = Point(device="cuda", batch=1, sequence=8, new_tokens=4, warmup=0, runs=1)
     Trial(variant=fp16, point=point, cores=1).open(tmp_path)
     load(fp16, device="cuda")

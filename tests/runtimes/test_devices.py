@@ -14,7 +14,7 @@ from assay.gpus import visible
 from assay.measure import timing
 from assay.measure.trial import Trial, conditions
 from assay.reference import write_reference
-from assay.runtimes.onnx.run import loading, shared
+from assay.runtimes.onnx.run import loading, shared_cache
 
 from builds import load
 from paths import ROWS, check_every_path
@@ -116,11 +116,11 @@ def test_fp32_on_cuda(builds, runtime, keys):
 
 def test_only_a_step_that_is_replayed_counts_as_a_cuda_graph(builds):
     fused = load(builds.variant("onnxruntime", "fp16")).native
-    assert shared._can_replay(fused)
+    assert shared_cache._can_replay(fused)
     for name, kind in [("logits", "tensor(float16)"), ("position_ids", "tensor(int64)")]:
         ports = [*fused.get_outputs(), SimpleNamespace(name=name, type=kind)]
         other = SimpleNamespace(get_inputs=fused.get_inputs, get_outputs=ports.copy)
-        assert not shared._can_replay(other)
+        assert not shared_cache._can_replay(other)
 
 
 @pytest.mark.gpu

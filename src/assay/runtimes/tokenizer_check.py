@@ -26,7 +26,7 @@ from assay.sources.built_in_texts import TEXTS, can_encode
 from assay.sources.files import copy_companions
 from assay.sources.token_ids import TokenIds
 
-Step = dict[str, Any]  # of a pipeline in `tokenizer.json`
+PipelineStep = dict[str, Any]  # as `tokenizer.json` has it
 
 TIMEOUT_S = 120  # the largest vocabularies load in a few seconds
 
@@ -207,7 +207,7 @@ def pipeline_of(tokenizer: Any) -> dict[str, Any]:
     return json.loads(tokenizer.backend_tokenizer.to_str())
 
 
-def steps_of(part: Step | None) -> list[Step]:
+def steps_of(part: PipelineStep | None) -> list[PipelineStep]:
     """Of a normalizer, a pre-tokenizer or a decoder, however its sequences are nested."""
     if part is None or part["type"] != "Sequence":
         return [part] if part else []
@@ -215,11 +215,11 @@ def steps_of(part: Step | None) -> list[Step]:
     return [step for one in inner for step in steps_of(one)]
 
 
-def split_on(pattern: str) -> Step:
+def split_on(pattern: str) -> PipelineStep:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
-def restoring_spaces(sign: str) -> Step:
+def restoring_spaces(sign: str) -> PipelineStep:
     return {"type": "Replace", "pattern": {"String": sign}, "content": " "}
 
 

@@ -17,8 +17,8 @@ from assay.config.text import without_folders
 from assay.errors import describe
 from assay.records import TokenizerCheck
 from assay.runtimes.tokenizer_check import (
+    PipelineStep,
     Reader,
-    Step,
     check_tokenizer,
     fit_tokenizer,
     make_probes,
@@ -113,14 +113,14 @@ def _rewritten(pipeline: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _splitting(step: Step) -> list[Step]:
+def _splitting(step: PipelineStep) -> list[PipelineStep]:
     if step["type"] == "Metaspace" and step["split"]:  # its own split loses repeated spaces
         sign = step["replacement"]
         return [step | {"split": False}, split_on(f"{sign}[^{sign}]*|[^{sign}]+")]
     return [step]
 
 
-def _joining(step: Step) -> list[Step]:
+def _joining(step: PipelineStep) -> list[PipelineStep]:
     if step["type"] == "Metaspace":  # which it passes over
         strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
         strips = [strip] if step["prepend_scheme"] != "never" else []
@@ -130,7 +130,7 @@ def _joining(step: Step) -> list[Step]:
     return [step]
 
 
-def _marking_unknowns(pipeline: dict[str, Any]) -> list[Step]:
+def _marking_unknowns(pipeline: dict[str, Any]) -> list[PipelineStep]:
     """Its BPE gives the unknown token for each byte, so make each unknown character one byte."""
     model, steps = pipeline["model"], steps_of(pipeline["pre_tokenizer"])
     if model["type"] != "BPE" or model["byte_fallback"] or not model["unk_token"]:

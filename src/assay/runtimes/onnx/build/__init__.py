@@ -1,11 +1,14 @@
 """Build an ONNX variant, and the two graphs without weights that every one starts from."""
 
+import tempfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from assay import artifact
 from assay.artifact import GENAI_CONFIG
@@ -22,12 +25,11 @@ from assay.runtimes.onnx import OnnxVariant
 from assay.runtimes.onnx.build.bind import NBits, Qdq, bind_weights, narrow_activations
 from assay.runtimes.onnx.build.export import OPSET, export
 from assay.runtimes.onnx.build.foreign import inspect_graph
-from assay.runtimes.onnx.build.graph import nodes, save
+from assay.runtimes.onnx.build.graph import VENDOR, nodes, save
 from assay.runtimes.onnx.build.positions import save_pair
 from assay.runtimes.onnx.build.rewrites import optimize, optimize_traced, settle
 from assay.runtimes.onnx.build.static_graph import export_static, save_static
 from assay.runtimes.onnx.build.tensor_parallel import Shard, shard_graph
-from assay.runtimes.onnx.build.transform import quantize_graph
 from assay.runtimes.onnx.constraints import obstacle, of_rank
 from assay.runtimes.onnx.tokenizer import IF_WITHHELD, genai_ids, set_token_ids
 from assay.session import Session, SessionSettings
@@ -161,11 +163,40 @@ def _write_shards(
 def _write_transformed(
     variant: GraphVariant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
 ) -> None:
+    """The float graph, quantized by a method that rewrites it."""
     assert inputs.optimized is not None
-    graph, transform = inputs.optimized / interface.MODEL, sized_transform(variant, inputs.source)
-    tokens = read_tokens(inputs.calibration) if inputs.calibration else None
-    model = quantize_graph(graph, checkpoint, transform, tokens, folder.path)
+    model = ir.load(inputs.optimized / interface.MODEL)
+    tokens = list(read_tokens(inputs.calibration)) if inputs.calibration else []
+    samples = [_sample(checkpoint.architecture, row[None]) for row in tokens]
+    with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
+        floats, quantized = Path(scratch, "float.onnx"), Path(scratch, "quantized.onnx")
+        # The libraries pass over a matrix that reaches its MatMul through a Transpose.
+        bind_weights(model, checkpoint, Path(scratch, "float.data"), fp16=False, untie=True)
+        _state_types(model.graph)
+        save(model, floats)
+        transform = sized_transform(variant, inputs.source)
+        transform.quantize_file(floats, samples, ["Mul", "Add"], quantized)
+        model = ir.load(quantized)
+        ir.external_data.unload_from_model(
+            model, folder.path, interface.DATA, size_threshold_bytes=256
+        )
     _save_graphs(model, checkpoint, inputs.source, folder)
+
+
+def _state_types(graph: ir.Graph) -> None:
+    """ONNX infers none for ONNX Runtime's own operators, and the libraries need every one."""
+    for node in graph:
+        if node.domain == VENDOR:
+            for value in node.outputs:
+                if value.uses() and value.shape is None:
+                    value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape([None] * 3)
+
+
+def _sample(model: Architecture, tokens: NDArray[np.int64]) -> dict[str, Any]:
+    empty = np.zeros((1, model.kv_heads, 0, model.head_dim), np.float32)
+    past = [interface.past(n, part) for n in range(len(model.layers)) for part in ("key", "value")]
+    own = {interface.INPUT_IDS: tokens, interface.ATTENTION_MASK: np.ones_like(tokens)}
+    return own | dict.fromkeys(past, empty)
 
 
 def _record_fusions(graph: Path, folder: VariantFolder) -> None:

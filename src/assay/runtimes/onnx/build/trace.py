@@ -201,7 +201,7 @@ def without_gaps(
     The cache's padding is moved before them and the new padding after them.
     """
     cached = past[0].shape[2]
-    old, new = _places(1 - mask[:, :cached]), _places(mask[:, cached:])
+    old, new = _destinations(1 - mask[:, :cached]), _destinations(mask[:, cached:])
     logits, *present = forward(
         tokens.scatter(1, new, tokens),
         mask.scatter(1, torch.cat([old, new + cached], dim=1), mask),
@@ -214,7 +214,7 @@ def without_gaps(
     return logits.gather(1, new[..., None].expand_as(logits)), *longer
 
 
-def _places(first: Tensor) -> Tensor:
+def _destinations(first: Tensor) -> Tensor:
     """Where each column goes, if those marked `first` go to the front and all keep their order."""
     later = first.sum(dim=1, keepdim=True) + (1 - first).cumsum(dim=1)
     return torch.where(first.bool(), first.cumsum(dim=1), later) - 1

@@ -22,8 +22,8 @@ from assay.runtimes.onnx.run.loading import (
     require_device,
     rotary_length,
 )
-from assay.runtimes.onnx.run.ranks import RankedSession
-from assay.runtimes.onnx.run.shared import DeviceSession, OnnxSession
+from assay.runtimes.onnx.run.shared_cache import DeviceSession, SharedCacheSession
+from assay.runtimes.onnx.run.tensor_parallel import TensorParallelSession
 from assay.runtimes.padding import Integers, LeftPaddedSession
 from assay.runtimes.rolling import RollingSession
 from assay.session import BaseProfiler, Logits, Session, SessionSettings, Span, Step, timed
@@ -39,9 +39,9 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
     if settings.chosen.cuda_graph and not (is_on_cuda and cache == "shared"):
         raise AssayError("cuda_graph needs cuda, and GroupQueryAttention. Leave it out.")
     if ranks := getattr(manifest.settings, "tensor_parallel", None):
-        return RankedSession(folder, settings, ranks)
+        return TensorParallelSession(folder, settings, ranks)
     kinds = {"growing": GrowingCacheSession, "rolling": StaticSession}
-    return kinds.get(cache, DeviceSession if is_on_cuda else OnnxSession)(folder, settings)
+    return kinds.get(cache, DeviceSession if is_on_cuda else SharedCacheSession)(folder, settings)
 
 
 class GrowingCacheSession(LeftPaddedSession):

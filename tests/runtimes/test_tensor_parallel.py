@@ -12,7 +12,7 @@ import pytest
 from assay.config import Variant
 from assay.errors import AssayError
 from assay.gpus import visible
-from assay.runtimes.onnx.run import ranks
+from assay.runtimes.onnx.run import tensor_parallel
 
 from builds import Builds, dequantized, load
 from paths import ROWS, check_every_path, close
@@ -120,7 +120,7 @@ def test_the_ranks_processes_run_in_step_and_end_together(tmp_path, monkeypatch)
 
     builds = Builds(write_model(tmp_path / "model", edit=first_half_only), tmp_path)
     built = builds.variant("onnxruntime", "fp32", tensor_parallel=2)
-    monkeypatch.setattr(ranks, "require_nccl", lambda: None)
+    monkeypatch.setattr(tensor_parallel, "require_nccl", lambda: None)
     with pytest.raises(AssayError, match=r"rank \d: .*AllReduce"):
         load(built)
     folder = shutil.copytree(built, tmp_path / "copy")

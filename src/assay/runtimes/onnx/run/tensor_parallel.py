@@ -19,7 +19,7 @@ import onnxruntime as ort
 from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError, describe
 from assay.processes import python_running
-from assay.runtimes.onnx.run.shared import DeviceSession
+from assay.runtimes.onnx.run.shared_cache import DeviceSession
 from assay.session import Logits, Rows, Session, SessionSettings
 
 
@@ -32,7 +32,7 @@ def require_nccl() -> None:
         )
 
 
-class RankedSession(Session):
+class TensorParallelSession(Session):
     def __init__(self, folder: Path, settings: SessionSettings, ranks: int) -> None:
         super().__init__(settings)
         require_nccl()

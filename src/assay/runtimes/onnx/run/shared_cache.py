@@ -26,7 +26,7 @@ _PROMPT_CHUNK = 128
 _UNCAPTURED = -1  # as a run's graph id
 
 
-class OnnxSession(Session):
+class SharedCacheSession(Session):
     """Rows are padded on the right, which any tool's graph with GroupQueryAttention takes."""
 
     _copies_inputs = False  # a binding takes a copy of what it has to move to another device
@@ -189,7 +189,7 @@ class OnnxSession(Session):
             binding.bind_output(interface.present(*part), *buffer)
 
 
-class DeviceSession(OnnxSession):
+class DeviceSession(SharedCacheSession):
     """For CUDA: the cache stays on the device, and a token step is one CUDA graph.
 
     Each call ends with its logits on the host, so the device has finished when a timed step
