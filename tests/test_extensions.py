@@ -82,7 +82,7 @@ def test_both_are_built_verified_timed_and_reported(installed, builds, tmp_path,
         inputs = builds.inputs(variant, tmp_path / "weights")
         runtime_named(variant.runtime).build(variant, inputs, folder)
         check_parity(folder, builds.reference(), "cpu", 1, subject.settings, subject.parity)
-        limits = config.limits_of(variant).model_dump(exclude_none=True)
+        limits = config.limits_of(variant)
         write_card(folder, [subject.parity], {subject.settings.id: limits}, subject.card)
         point = Point(device="cpu", **GRID)
         trial = Trial(variant=folder, point=point, cores=1, settings=subject.settings)
