@@ -12,6 +12,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--record", action="store_true", help="rewrite tests/pipeline/versions.json")
+
+
 def pytest_configure(config):
     """Workers inherit the folder in which `builds` keeps what they share."""
     if not hasattr(config, "workerinput"):

@@ -9,7 +9,7 @@ import numpy as np
 
 from assay.measure.machine import hardware
 from assay.records import Record
-from assay.workflow.cores import usable_cores
+from assay.measure.machine import usable_cores
 from comparison.entries import EVERY_HEAT, FEW_ROUNDS, NEW_TOKENS, Heat, folder
 from comparison.process import Worker
 

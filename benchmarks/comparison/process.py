@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from assay.workflow.cores import usable_cores
+from assay.measure.machine import usable_cores
 from comparison.entries import ENVIRONMENTS, PEER_ARTIFACTS, Entry
 
 INTERPRETER = "environments/{environment}.txt"  # holds the path of its Python

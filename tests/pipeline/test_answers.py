@@ -2,10 +2,11 @@ import json
 
 import pytest
 
+from assay import layout
 from assay.config import Config
 from assay.errors import AssayError
+from assay.pipeline import STAGES
 from assay.pipeline.preflight import check_texts
-from assay.workflow.specs import Specs
 
 from project import Project
 from tiny import TEXT
@@ -17,11 +18,11 @@ def test_a_file_of_prompts_is_checked_first_and_an_edit_reruns_the_answers(tmp_p
     config = Config(models={"m": "a/b"}, variants=variants, answers={"prompts": str(file)})
     with pytest.raises(AssayError, match=r"c\.yaml: answers\.prompts: there is no file"):
         check_texts(config, "c.yaml")
-    specs = []
+    keyed, way = [], {"model": "m", "variant": "v", "device": "cpu", "settings": "default"}
     for content in ('"one"', '"three"', '{"prompt": "one", "label": 1}'):
         file.write_text(content)
-        specs.append(Specs(config, tmp_path).answers("m", "v", "cpu", "default"))
-    assert specs[0] == specs[2] != specs[1]
+        keyed.append(STAGES[layout.ANSWERS](config, way).settings())
+    assert keyed[0] == keyed[2] != keyed[1]
 
 
 @pytest.mark.slow

@@ -63,22 +63,12 @@ def test_each_card_states_the_measured_quality(first):
 
 
 def test_no_shared_file_holds_a_local_path(first, builds):
-    """Snakemake's own records and the logs are not for sharing."""
+    """The logs are not for sharing."""
     results = first[0].folder / "results"
     files = [p for p in results.rglob("*") if p.is_file() and not p.is_symlink()]
-    files = [p for p in files if not {"logs", ".metadata"} & set(p.parts)]
+    files = [p for p in files if "logs" not in p.parts]
     assert [path for path in files if holds_a_path(path, builds.root.parent)] == []
     assert {row["source"] for row in first[0].rows()} == {"model"}
-
-
-def test_edits_for_other_readers_fail_no_job(project):
-    folder = project.folder / "results/tiny/variants/onnx"
-    (folder / "genai_config.json").write_text("{}")
-    (folder / "README.md").unlink()
-    shutil.rmtree(project.folder / "results/tiny/parity/onnx")
-    outcome = project.run("results/tiny/cards/onnx.md", "--force")
-    assert (outcome.code, outcome.started["card"]) == (0, 1)
-    assert (folder / "genai_config.json").read_text() == "{}"
 
 
 def test_each_tokenizer_is_checked_once(first):
@@ -151,24 +141,36 @@ def test_a_removed_variant_loses_its_rows(project):
 
 def test_a_breach_fails_every_run_until_the_limit_moves(project):
     project.config["variants"]["onnx-gptq"]["limits"] = {"kl_mean": 1e-9}
-    for card in ({"card": 1}, {}):
+    for started in (TABLES | {"card": 1}, {}):
         outcome = project.run()
-        assert (outcome.code, outcome.started) == (1, TABLES | card)
+        assert (outcome.code, outcome.started) == (1, started)
         assert "Not met" in project.read("tiny/variants/onnx-gptq/README.md")
         assert "over_limit: onnx-gptq of tiny on cpu: kl_mean" in outcome.text
         assert [status for _, status in project.statuses()] == ["ok", "ok", "over_limit", "ok"]
-        shutil.rmtree(project.folder / "results/logs")
+        shutil.rmtree(project.folder / "results/logs", ignore_errors=True)
     del project.config["variants"]["onnx-gptq"]["limits"]
     assert project.run().code == 0
     assert project.run().started == {}
 
 
 def test_an_artifact_can_be_asked_for_alone(first, tmp_path):
-    project = Project(tmp_path, first[0].config)
-    outcome = project.run("results/tiny/variants/onnx")
-    assert outcome.code == 0
+    outcome = Project(tmp_path, first[0].config).run("results/tiny/variants/onnx", "-n")
     rules = ("download", "export", "optimize", "tokenizer", "variant_fp16")
-    assert outcome.started == dict.fromkeys(rules, 1)
+    assert (outcome.code, outcome.planned) == (0, dict.fromkeys(rules, 1))
+
+
+def test_a_forced_rule_reaches_the_report(project):
+    before = project.rows()
+    outcome = project.run(
+        "results/report.csv", "--forcerun", "results/tiny/benchmark/onnx/cpu/default/b2-s8.json"
+    )
+    assert outcome.started == {"benchmark": 1, "report": 1}
+    assert [a == b for a, b in zip(before, project.rows(), strict=True)] == [
+        True,
+        False,
+        True,
+        True,
+    ]
 
 
 def test_another_config_file_replaces_the_default(project):

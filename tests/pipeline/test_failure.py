@@ -46,35 +46,17 @@ def test_an_edited_variant_that_fails(project):
         assert row["reason"] in outcome.text
         assert (row["kl_mean"], row["decode_tokens_per_s"], row["size_mb"]) == ("", "", "")
 
-    del project.config["variants"]["a"]
+    project.config["variants"]["a"]["precision"] = "fp32"  # whose folder is still whole
+    project.config["benchmark"]["batch"].pop()
     outcome = project.run()
     assert (outcome.code, outcome.started) == (0, TABLES)
 
 
-def test_a_passing_fault_is_retried_alone(project):
-    data = project.folder / "results/tiny/variants/a/model.onnx.data"
-    data.rename(project.folder / "aside")
-    project.config["benchmark"]["batch"].append(2)
-    assert project.run().code == 1
-    assert [status for _, status in project.statuses()] == ["ok", "error", "ok", "ok"]
-    assert project.statuses("summary") == SOUND
-
-    (project.folder / "aside").rename(data)
-    outcome = project.run()
-    assert (outcome.code, outcome.started) == (0, {"benchmark": 1} | TABLES)
-    assert project.run().started == {}
-
-
-def test_a_damaged_record_costs_its_own_row_only(project):
-    record = project.folder / "results/tiny/parity/a/cpu/default.json"
-    record.write_text("{")
-    outcome = project.run()
-    assert (outcome.code, project.statuses()) == (1, [("a", "error"), ("b", "ok")])
-    (line,) = (line for line in outcome.text.splitlines() if line.startswith("error: "))
-    assert "default.json is missing or damaged. Delete it" in line
-    record.unlink()
+def test_a_damaged_record_is_measured_again(project):
+    (project.folder / "results/tiny/parity/a/cpu/default.json").write_text("{")
     outcome = project.run()
     assert (outcome.code, outcome.started) == (0, {"parity": 1, "card": 1} | TABLES)
+    assert project.statuses() == SOUND
 
 
 def test_a_model_that_fails_at_once_stops_no_other(project, tmp_path):

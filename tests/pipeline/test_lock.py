@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from assay.errors import AssayError
-from assay.workflow.lock import lock_folder
+from assay.pipeline.lock import lock_folder
 
 
 @pytest.fixture

@@ -41,6 +41,11 @@ def changed(section, **keys):
     return Config(**SETTINGS | {section: SETTINGS[section] | keys})
 
 
+def flip_a_bit(file):
+    data = file.read_bytes()
+    file.write_bytes(data[:-2] + bytes([data[-2] ^ 1]) + data[-1:])
+
+
 @pytest.fixture(scope="module")
 def finished(builds, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -145,7 +150,7 @@ def test_an_adapter_counts_with_its_base(config, file):
         {"download": 1},
         0,
     )
-    Path(file).write_bytes(Path(file).read_bytes()[:-1] + b"?")
+    flip_a_bit(Path(file))
     assert due(adapted)["download"] == 1
 
 
@@ -257,8 +262,7 @@ def test_the_first_releases_weights_are_adopted(first_release, has_metadata):
 
 
 def test_weights_of_another_model_are_not_adopted(first_release):
-    weights = Path("model/model.safetensors")
-    weights.write_bytes(weights.read_bytes()[:-1] + b"?")
+    flip_a_bit(Path("model/model.safetensors"))
     adopt.adopt(adopt.adoptable(first_release))
     make(first_release, layout.SOURCE, model="tiny")
     assert due(first_release)["quantize"] == 2

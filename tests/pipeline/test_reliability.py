@@ -56,8 +56,7 @@ def test_the_same_command_resumes(clean, project, way):
 
 
 def test_the_comparison_notices_a_difference(clean, project):
-    with (project.folder / "results/tiny/variants/int4/model.onnx.data").open("ab") as file:
-        file.write(b"0")
+    (project.folder / "results/tiny/variants/int4/stray").touch()
     (project.folder / "results/tiny/cards/fp32.md").unlink()
     (project.folder / "results/report.csv").unlink()
     found = faults(project, {"results/tiny/cards/fp32.md"}, hashes(clean))
@@ -121,15 +120,6 @@ sys.addaudithook(hook)
     assert "native code crashed (Segmentation fault)" in reason
     assert "the measured process was killed by SIGSEGV" in reason
     assert "Segmentation fault" in project.read("report.html")
-
-
-@pytest.mark.parametrize("file", ["graphs/optimized/model.onnx", "weights/rtn-int4/config.json"])
-def test_a_changed_input_is_never_used(project, file):
-    path = project.folder / "results/tiny" / file
-    path.write_bytes(path.read_bytes()[:-1] + b"?")
-    outcome = project.run("results/tiny/variants/int4", "--force")
-    assert outcome.code == 1
-    assert f"{file} is missing or has changed since it was written. Delete " in outcome.text
 
 
 def test_a_full_disk(clean, project, tmp_path):

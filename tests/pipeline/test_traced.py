@@ -60,4 +60,4 @@ def test_a_model_with_its_own_code_reaches_the_report(builds_of, tmp_path, monke
     assert int(declared[1]) > 1000
 
     (folder / "own.py").write_text(OWN_CODE.replace("-x", "x"))
-    assert "Params have changed" in project.run("--dry-run").text
+    assert project.run("--dry-run").planned["reference"] == 1

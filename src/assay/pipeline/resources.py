@@ -32,7 +32,7 @@ _LIBRARIES_MB, _CUDA_MB, _FILES_MB = 1000, 3000, 100  # whatever the model's siz
 _MARGIN = 2  # over what a job is known to hold: runtimes repack weights, and allocators round up
 # Minutes. A job reads its model once, and then computes. Both are for a billion weights.
 _START, _READING, _TOKEN = 5, 5, 0.001
-_CUDA_GAIN = 20
+_CUDA_GAIN = 100
 # On a cluster, whose nodes the submit host says nothing of: up to so many weights, so many threads.
 _THREADS = ((1e9, 4), (4e9, 8), (math.inf, 16))
 
@@ -85,7 +85,10 @@ class Resources:
 
     def memory_mb(self, job: Stage, attempt: int = 1) -> int:
         libraries = _LIBRARIES_MB + _CUDA_MB * (job.gpus if self.gpus(job) else 0)
-        wanted = math.ceil(libraries + _MARGIN * self._work(job).held_bytes / _MB) << (attempt - 1)
+        held = self._work(job).held_bytes
+        if kind_of(job.wildcards.get("device", "cpu")) == "cuda":
+            held = min(held, 2 * self._weights(job.model))  # only the weights pass through the host
+        wanted = math.ceil(libraries + _MARGIN * held / _MB) << (attempt - 1)
         return int(min(wanted, self.largest.memory_mb)) if self.largest else wanted
 
     def disk_mb(self, job: Stage) -> int:
@@ -93,7 +96,12 @@ class Resources:
 
     def minutes(self, job: Stage, attempt: int = 1) -> int:
         work, threads = self._work(job), self.threads(job)
-        if job.is_timed and self.largest and work.held_bytes > self.largest.memory_mb * _MB:
+        if (
+            job.is_timed
+            and self.largest
+            and job.device == "cpu"
+            and work.held_bytes > self.largest.memory_mb * _MB
+        ):
             work = Work()  # it will be skipped
         gain = _CUDA_GAIN if kind_of(job.device) == "cuda" else math.sqrt(max(1, threads / 4))
         billions = self._weights(job.model) / 1e9 if any(work) else 0

@@ -11,7 +11,7 @@ from pathlib import Path
 from subprocess import CalledProcessError
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 from snakemake.exceptions import WorkflowError
 from snakemake.io import ancient, directory, temp
 from snakemake.shell import shell
@@ -41,6 +41,8 @@ _RUNS: dict[int, "Run"] = {}
 class Pinned(BaseModel):
     """What a run was planned with. A cluster's job reads the Snakefile again, perhaps after the
     config was edited."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
 
     config: Config
     largest: Node | None

@@ -120,7 +120,7 @@ def test_a_hub_data_set_is_pinned_and_fetched_only_as_far_as_needed(builds, tmp_
     files = {name: json.dumps({"body": f"{name}. "}).encode() for name in names}
     script = """
 from pathlib import Path
-from assay.stages.user_texts import read_texts
+from assay.measure.texts import read_texts
 for address in sys.argv[2:]:
     try:
         read_texts(Path(sys.argv[1]), f"hf://datasets/{address}", "body", 1, 32, Path("texts"))

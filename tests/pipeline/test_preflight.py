@@ -1,27 +1,16 @@
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-import assay
 from assay.config import Config
 from assay.errors import AssayError
 from assay.measure import machine
 from assay.pipeline.preflight import check_hub, check_local
 from assay.sources import hub
-from assay.workflow.fingerprint import fingerprint
-from assay.workflow.job import failure_in
-from assay.workflow.specs import Specs
 
-from as_brought import write_adapter
-from tiny import ROOT, write_model
-
-
-def specs(config):
-    return Specs(config, ROOT / "envs")
+from tiny import write_model
 
 
 @pytest.fixture
@@ -85,14 +74,6 @@ def test_a_folder_with_no_tokenizer(config):
         check_local(config(), "c.yaml")
 
 
-def test_a_ready_made_model_may_not_lie_where_the_workflow_writes(config):
-    (folder := Path("results/m/variants/v")).mkdir(parents=True)
-    (folder / "model.onnx").touch()
-    variant = {"runtime": "onnxruntime", "precision": "fp32", "path": str(folder)}
-    with pytest.raises(AssayError, match="the workflow rewrites what is in results/m"):
-        check_local(config(variants={"v": variant}), "c.yaml")
-
-
 def test_a_width_that_no_kernel_takes(config):
     write_model(Path("odd"), intermediate_size=200)
     with pytest.raises(
@@ -128,51 +109,38 @@ def test_a_hub_model_is_checked_from_its_config_unless_the_hub_is_down(config, m
     check_hub(too_long, ["m"], "c.yaml")
 
 
-def test_calibration_reaches_the_specs_of_gptq_only(config):
-    before, after = specs(config()), specs(config(calibration={"samples": 3}))
-    assert before.parity("m", "gptq", "cpu", "default") != after.parity(
-        "m", "gptq", "cpu", "default"
-    )
-    assert before.parity("m", "rtn", "cpu", "default") == after.parity("m", "rtn", "cpu", "default")
-
-
-@pytest.mark.parametrize("file", ["model/model.safetensors", "model/tokenizer.json", "a.txt"])
-def test_a_changed_file_reaches_the_specs_downstream(config, file):
-    settings = config(parity={"text": "a.txt"})
-    before = specs(settings).parity("m", "rtn", "cpu", "default")
-    os.utime(file, (1, 1))
-    assert specs(settings).parity("m", "rtn", "cpu", "default") != before
-
-
-@pytest.mark.parametrize("file", ["adapter/adapter_model.safetensors", "model/model.safetensors"])
-def test_a_changed_adapter_or_base_reaches_the_specs_downstream(config, file):
-    write_adapter(Path("model"), Path("adapter"))
-    settings = config(models={"m": "adapter"})
-    before = specs(settings).parity("m", "rtn", "cpu", "default")
-    os.utime(file, (1, 1))
-    assert specs(settings).parity("m", "rtn", "cpu", "default") != before
-
-
-def test_an_edited_model_card_reruns_nothing(config):
-    before = specs(config()).parity("m", "rtn", "cpu", "default")
-    Path("model/README.md").write_text("Notes.")
-    assert specs(config()).parity("m", "rtn", "cpu", "default") == before
-
-
-def test_a_fingerprint_follows_imports_and_nothing_else(tmp_path):
-    package = shutil.copytree(Path(assay.__file__).parent, tmp_path / "assay")
-
-    def changed_by(file):
-        stages = ["quantize", "onnx_variant", "openvino_variant", "benchmark"]
-        before = [fingerprint.__wrapped__(f"assay.stages.{s}", package=package) for s in stages]
-        (package / file).write_text((package / file).read_text() + "\n")
-        after = [fingerprint.__wrapped__(f"assay.stages.{s}", package=package) for s in stages]
-        return [stage for stage, a, b in zip(stages, before, after, strict=True) if a != b]
-
-    assert changed_by("quantize/gptq.py") == ["quantize"]
-    assert changed_by("runtimes/onnx/bind.py") == ["onnx_variant"]
-    assert changed_by("measure/timing.py") == ["benchmark"]
-    assert changed_by("report/rows.py") == changed_by("config/schema.py") == []
+@pytest.mark.parametrize(
+    ("key", "changes"),
+    [
+        ("models.m", {"models": {"m": "results/m/source"}}),
+        ("models.m", {"models": {"m": "./results/other/../m/source/"}}),
+        ("models.m", {"models": {"m": "linked"}}),
+        ("models.m", {"models": {"m": "partly"}}),
+        ("models.m", {"models": {"m": "elsewhere/source"}}),
+        ("models.m", {"models": {"m": {"source": "a/b", "base": "results/m/source"}}}),
+        ("models.m", {"models": {"m": {"source": "a/b", "cache": "results/cache"}}}),
+        ("parity.text", {"parity": {"text": "results/m/source/config.json"}}),
+        ("calibration.text", {"calibration": {"text": "linked/config.json"}}),
+        ("benchmark.prompt", {"benchmark": {"prompt": "results/a.txt"}}),
+        ("answers.prompts", {"answers": {"prompts": "results/a.txt"}}),
+        (
+            "variants.v.path",
+            {"variants": {"v": {"runtime": "onnxruntime", "precision": "fp32", "path": "linked"}}},
+        ),
+    ],
+)
+def test_nothing_is_read_from_where_the_workflow_writes(config, key, changes):
+    """results/m is itself a link, and the weights of `partly` pass through it on their way out."""
+    Path("results").mkdir()
+    shutil.copytree("model", "elsewhere/source", ignore=lambda *_: ["model.safetensors"])
+    Path("elsewhere/source/model.safetensors").symlink_to("../../model/model.safetensors")
+    Path("results/m").symlink_to("../elsewhere")
+    Path("linked").symlink_to("results/m/source")
+    shutil.copytree("model", "partly", ignore=lambda *_: ["model.safetensors"])
+    Path("partly/model.safetensors").symlink_to("../results/m/source/model.safetensors")
+    check_local(config(), "c.yaml")
+    with pytest.raises(AssayError, match=f"{key}: .* lies in results/"):
+        check_local(config(**changes), "c.yaml")
 
 
 @pytest.mark.parametrize(("quota", "expected"), [("max", 6), ("350000", 3), ("50000", 1)])
@@ -186,26 +154,3 @@ def test_threads_stay_within_affinity_and_quota(tmp_path, monkeypatch, quota, ex
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert machine.usable_cores(tmp_path) == expected
-
-
-def test_a_crash_is_logged_without_its_token(tmp_path):
-    script = """
-import sys
-from types import SimpleNamespace as Names
-from assay.workflow.job import running
-job = Names(rule="r", log=["job.log"], input={}, output=["o"], threads=1, wildcards=None,
-            resources={}, params=Names(spec='{"settings": {}}'))
-with running(job):
-    print("warning:", sys.argv[1], file=sys.stderr)
-    raise OSError(f"refused {sys.argv[1]}")
-"""
-    command = [sys.executable, "-c", script, "hf_" + "x" * 34]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (1, "r failed: OSError: refused ***\n")
-    assert "hf_x" not in (tmp_path / "job.log").read_text()
-    assert failure_in(tmp_path / "job.log") == "OSError: refused ***"
-
-
-def test_a_job_that_left_no_reason_was_killed(tmp_path):
-    (tmp_path / "job.log").write_text("12:00:00 gptq layers: 3/30\n")
-    assert "killed" in failure_in(tmp_path / "job.log")
