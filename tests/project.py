@@ -17,7 +17,7 @@ from tiny import ROOT
 class Outcome:
     def __init__(self, done):
         self.code, self.text = done.returncode, done.stdout
-        self.planned = Counter(re.findall(r"^(?:local)?rule (\w+):", self.text, re.MULTILINE))
+        self.planned = Counter(re.findall(r"^ *(?:local)?rule (\w+):", self.text, re.MULTILINE))
         self.started = Counter(re.findall(r"^localrule (\w+):", self.text, re.MULTILINE))
 
 

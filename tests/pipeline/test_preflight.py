@@ -113,7 +113,7 @@ def test_a_hub_model_is_checked_from_its_config_unless_the_hub_is_down(config, m
     ("key", "changes"),
     [
         ("models.m", {"models": {"m": "results/m/source"}}),
-        ("models.m", {"models": {"m": "./results/other/../m/source/"}}),
+        ("models.m", {"models": {"m": "./model/../results/m/source/"}}),
         ("models.m", {"models": {"m": "linked"}}),
         ("models.m", {"models": {"m": "partly"}}),
         ("models.m", {"models": {"m": "elsewhere/source"}}),

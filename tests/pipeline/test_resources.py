@@ -67,27 +67,37 @@ def test_every_job_that_snakemake_plans_has_its_resources(builds, tmp_path):
     } | dict.fromkeys(("parity", "calibration"), {"length": 64})  # noqa: RUF024
     targets = "results/m/checkpoints/rtn-int4", "results/m/profile/rtn/cpu/default/b1-s8"
     outcome = Project(tmp_path, config).run("results/report.csv", *targets, "-n")
-    lines = [line for line in outcome.text.splitlines() if line.startswith("    resources:")]
+    lines = [line for line in outcome.text.splitlines() if " resources: " in line]
     assert len(lines) == outcome.planned.total() > 30
     for line in lines:
         stated = dict(pair.split("=") for pair in line.partition(": ")[2].split(", "))
         assert min(int(stated[name]) for name in ("mem_mb", "disk_mb", "runtime", "machine")) > 0
 
 
-# The peaks in docs/large-models.md, in MB.
 @pytest.mark.parametrize(
-    ("pattern", "names", "peak"),
+    ("pattern", "names"),
     [
-        (layout.WEIGHTS, {"recipe": "rtn-int4"}, 2000),
-        (layout.WEIGHTS, {"recipe": "gptq-int4"}, 8000),
-        (layout.VARIANT, {"variant": "gptq"}, 2000),
-        (layout.REFERENCE, {}, 3000),
+        (layout.WEIGHTS, {"recipe": "rtn-int4"}),
+        (layout.WEIGHTS, {"recipe": "gptq-int4"}),
+        (layout.VARIANT, {"variant": "gptq"}),
+        (layout.REFERENCE, {}),
     ],
 )
-def test_memory_follows_the_largest_layer(asked, pattern, names, peak):
-    assert (
-        peak < asked(pattern, **names).memory == asked(pattern, layers=2, **names).memory < 14_000
-    )
+def test_memory_follows_the_largest_layer(asked, pattern, names):
+    assert asked(pattern, **names).memory == asked(pattern, layers=2, **names).memory < 14_000
+
+
+def test_the_request_covers_the_peaks_that_were_measured(asked):
+    """Those of docs/large-models.md."""
+    for pattern, names, peak_mb in [
+        (layout.WEIGHTS, {"recipe": "rtn-int4"}, 804),
+        (layout.VARIANT, {"variant": "rtn"}, 804),
+        (layout.TEXTS, {"purpose": "parity"}, 8260),
+        (layout.REFERENCE, {}, 2024),
+        (layout.PARITY, {"variant": "rtn"}, 6841),
+        (layout.BENCHMARK, {"variant": "ov", "settings": "threads-3", "sequence": "128"}, 6304),
+    ]:
+        assert peak_mb < asked(pattern, variants=ON_CPU, **names).memory < 5 * peak_mb
 
 
 def test_disk_holds_what_is_written(asked):

@@ -1,6 +1,6 @@
 """A stage whose output changes has to raise its version, or users would keep its old results.
 
-After raising one, record the new outputs with: envs/run pytest tests/pipeline/test_versions.py --record
+After raising one, record the new outputs by running this file with --record.
 """
 
 import json
@@ -119,7 +119,8 @@ def unannounced(now, then):
     return [
         path
         for path in now.keys() & then.keys()
-        if now[path]["signature"] != pytest.approx(then[path]["signature"], rel=0.03)
+        if now[path]["signature"][0] != then[path]["signature"][0]
+        or now[path]["signature"][1:] != pytest.approx(then[path]["signature"][1:], rel=0.03)
     ]
 
 

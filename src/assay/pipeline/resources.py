@@ -85,10 +85,7 @@ class Resources:
 
     def memory_mb(self, job: Stage, attempt: int = 1) -> int:
         libraries = _LIBRARIES_MB + _CUDA_MB * (job.gpus if self.gpus(job) else 0)
-        held = self._work(job).held_bytes
-        if kind_of(job.wildcards.get("device", "cpu")) == "cuda":
-            held = min(held, 2 * self._weights(job.model))  # only the weights pass through the host
-        wanted = math.ceil(libraries + _MARGIN * held / _MB) << (attempt - 1)
+        wanted = math.ceil(libraries + _MARGIN * self._work(job).held_bytes / _MB) << (attempt - 1)
         return int(min(wanted, self.largest.memory_mb)) if self.largest else wanted
 
     def disk_mb(self, job: Stage) -> int:
@@ -96,12 +93,7 @@ class Resources:
 
     def minutes(self, job: Stage, attempt: int = 1) -> int:
         work, threads = self._work(job), self.threads(job)
-        if (
-            job.is_timed
-            and self.largest
-            and job.device == "cpu"
-            and work.held_bytes > self.largest.memory_mb * _MB
-        ):
+        if job.is_timed and self.largest and work.held_bytes > self.largest.memory_mb * _MB:
             work = Work()  # it will be skipped
         gain = _CUDA_GAIN if kind_of(job.device) == "cuda" else math.sqrt(max(1, threads / 4))
         billions = self._weights(job.model) / 1e9 if any(work) else 0

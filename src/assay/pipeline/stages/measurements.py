@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from assay import layout
 from assay.artifact import versions
 from assay.config import Point, Settings
+from assay.config.devices import kind_of
 from assay.errors import AssayError
 from assay.measure.memory import session_bytes
 from assay.model.outline import Outline
@@ -66,6 +67,11 @@ class Measurement(OfVariant):
     def threads(self) -> int | None:
         return None
 
+    def host_bytes(self, outline: Outline, batch: int, length: int) -> float:
+        """Of a session. On a GPU, only its weights pass through the host."""
+        size = (1, 1) if kind_of(self.device) == "cuda" else (batch, length)
+        return session_bytes(self.variant, outline, *size, self.chosen)
+
 
 class Parity(Measurement):
     """Compare a variant's logits with the reference."""
@@ -82,7 +88,7 @@ class Parity(Measurement):
 
     def work(self, outline: Outline) -> Work:
         text = self.config.parity
-        session = session_bytes(self.variant, outline, _RAGGED_ROWS, text.length, self.chosen)
+        session = self.host_bytes(outline, _RAGGED_ROWS, text.length)
         tokens = text.tokens + 2 * _RAGGED_ROWS * text.length + _PARITY_STEPS * STEP
         return Work(session + 2 * 4 * text.length * outline.vocabulary, tokens=tokens)
 
@@ -114,7 +120,7 @@ class Answers(Measurement):
     def work(self, outline: Outline) -> Work:
         asked, length = self.config.answers, self.config.parity.length
         steps = len(report_prompts(asked)) * asked.new_tokens
-        return Work(session_bytes(self.variant, outline, 1, length, self.chosen), 0, steps * STEP)
+        return Work(self.host_bytes(outline, 1, length), 0, steps * STEP)
 
     def run(self, output: Path, slot: Slot) -> None:
         from assay.measure.answers import write_answers
@@ -154,7 +160,7 @@ class Benchmark(Measurement):
         if length > outline.context:
             return Work()
         once = point.batch * length + point.new_tokens * STEP
-        held = session_bytes(self.variant, outline, point.batch, length, self.chosen)
+        held = self.host_bytes(outline, point.batch, length)
         return Work(held, tokens=(point.warmup + point.runs) * once)
 
     def trial(self, slot: Slot) -> Any:
