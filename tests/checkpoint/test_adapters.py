@@ -17,6 +17,7 @@ from assay.checkpoint import Checkpoint
 from assay.config import Config, Model
 from assay.errors import AssayError
 from assay.pipeline.preflight import check_local
+from assay.records import SourceManifest
 from assay.sources import files
 from assay.sources.samples import LOGITS, read_tokens
 
@@ -36,7 +37,6 @@ from as_brought import (
 from builds import Builds, load
 from cards import card_of
 from hub import holding
-from stored import read_manifest
 from tiny import shared, write_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -321,8 +321,8 @@ def test_no_file_holds_a_local_path(base, adapter, tmp_path):
     source = pin(adapter, tmp_path, base=str(base), cache=str(tmp_path / "cache"))
     assert not holding(str(tmp_path), source)
     assert "license: mit\nbase_model: base\n" in (source / "README.md").read_text()
-    manifest = read_manifest(source)
-    assert (manifest["source"], manifest["settings"]["base"]) == ("adapter", "base")
+    manifest = SourceManifest.read(source)
+    assert (manifest.source, manifest.settings["base"]) == ("adapter", "base")
 
 
 def test_the_adapter_and_a_local_base_decide_a_rerun(base, adapter):

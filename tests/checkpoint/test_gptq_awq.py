@@ -13,9 +13,9 @@ from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe
 from assay.errors import AssayError
 from assay.pipeline.stages.weights import SAMPLER
+from assay.records import VariantManifest
 
 from builds import BUILT, Builds, exact_logits, load
-from stored import read_manifest
 from tiny import oracle, shared
 
 DESC_ACT, V2 = "autogptq-4bit-g32-asym-descact", "gptqmodel-4bit-g32-asym-v2"
@@ -69,9 +69,14 @@ def error_of(folder, name, tmp_path):
 
 @pytest.fixture(scope="module")
 def imported(tmp_path_factory):
-    return cache(
-        lambda name: Builds(shared(f"checkpoints/llama-tiny-{name}"), tmp_path_factory.mktemp("p"))
-    )
+    @cache
+    def make(name):
+        builds = Builds(shared(f"checkpoints/llama-tiny-{name}"), tmp_path_factory.mktemp("p"))
+        if name != DESC_ACT:  # they have one tokenizer, which is slow to convert
+            builds.tokenizer = make(DESC_ACT).tokenizer
+        return builds
+
+    return make
 
 
 @pytest.mark.parametrize("name", WRITTEN)
@@ -79,8 +84,8 @@ def imported(tmp_path_factory):
 def test_the_integers_give_the_writers_logits(imported, runtime, name):
     (row, logits), bits = expected(name), 8 if "8bit" in name else 4
     variant = imported(name).variant(runtime, f"int{bits}")
-    settings = read_manifest(variant)["settings"]
-    assert (settings["method"], settings["group_size"]) == ("imported", WRITTEN[name])
+    settings = VariantManifest.read(variant).settings
+    assert (settings.method, settings.group_size) == ("imported", WRITTEN[name])
     tolerance = 2e-2 if name == AWQ else 1e-4  # AWQ's own kernel multiplies in fp16
     np.testing.assert_allclose(exact_logits(variant, row), logits, atol=tolerance, rtol=0)
     # As it is timed, with activations in 8 bits, through the cache.

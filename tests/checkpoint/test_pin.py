@@ -18,6 +18,7 @@ from assay.model import read_outline
 from assay.model.configuration import read_architecture
 from assay.model.families import FAMILIES
 from assay.pipeline.preflight import check_local
+from assay.records import SourceManifest
 from assay.sources.token_ids import TokenIds
 
 import vocabularies
@@ -34,7 +35,6 @@ from as_brought import (
 )
 from builds import Builds, load
 from hub import holding
-from stored import read_manifest
 from tiny import oracle, shared
 
 WEIGHTS = "model.safetensors"
@@ -207,7 +207,7 @@ def test_a_wrapper_around_a_traced_type(tmp_path):
     expected = write_wrapper(folder := tmp_path / "model", "llava", {"model_type": "gemma"})
     preflight(folder)
     assert_logits(source := pin(folder, tmp_path), expected)
-    assert read_manifest(source)["exporter"] == "traced"
+    assert SourceManifest.read(source).exporter == "traced"
 
 
 @pytest.mark.parametrize(
@@ -272,7 +272,7 @@ def test_no_file_holds_a_local_path(copy_of, tmp_path):
     (folder / "README.md").write_text(f"Trained from [{folder}](x), see https://a.b/model.")
     source = pin(folder, tmp_path)
     assert not holding(str(tmp_path), source)
-    assert read_manifest(source)["source"] == "model"
+    assert SourceManifest.read(source).source == "model"
     assert (source / "README.md").read_text() == "Trained from [model](x), see https://a.b/model."
     assert AutoTokenizer.from_pretrained(source).eos_token == "</s>"
 

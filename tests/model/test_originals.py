@@ -24,7 +24,6 @@ from assay.sources.token_ids import TokenIds
 from assay.sources.tokenizer import encode_chat, load_tokenizer, start_tokens
 
 from builds import BUILT, Builds, exact_logits, load
-from project import Project
 from tiny import shared
 
 CORPUS = [f"The philosophy of line {n * n} is  simple: 第{n}行。It's here." for n in range(200)]
@@ -156,16 +155,15 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, name, changes, mes
         read_architecture(copy_of(name, tmp_path, **changes))
 
 
-@pytest.mark.slow
-def test_the_workflow_past_qwens_trained_length(tmp_path):
+def test_parity_past_qwens_trained_length(tmp_path):
     write_ranks((folder := copy_of("qwen1-tiny", tmp_path)) / "qwen.tiktoken")
-    variants = {runtime: {"runtime": runtime, "precision": "fp32"} for runtime in BUILT}
-    parity = {"length": 80, "tokens": 160}
-    project = Project(
-        tmp_path, {"models": {"m": str(folder)}, "variants": variants, "parity": parity}
-    )
-    assert project.run("results/summary.csv").code == 0
-    assert project.statuses("summary") == [(runtime, "ok") for runtime in BUILT]
+    (text := tmp_path / "text.txt").write_text(" ".join(CORPUS))
+    builds = Builds(folder, tmp_path)
+    write_reference(builds.source, builds.texts_from(text, 2, 80), reference := tmp_path / "logits")
+    builds.reference = lambda: reference
+    assert min(read_outline(builds.source).rotary_thresholds) < 80
+    for runtime in BUILT:
+        assert builds.breaches(load(builds.variant(runtime, "fp32"), 80), "fp32") == []
 
 
 def test_a_tool_that_needs_the_models_code_is_refused(tmp_path):

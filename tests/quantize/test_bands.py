@@ -8,9 +8,9 @@ import pytest
 from assay.checkpoint import Checkpoint
 from assay.checkpoint.gptq_export import write_gptq_checkpoint
 from assay.config import Recipe
+from assay.records import Manifest
 
 from builds import BUILT, dequantized, exact_logits, load
-from stored import read_manifest
 from tiny import oracle
 
 ROW = [0, 33, 34, 35, 271, *range(20, 50)]  # the common ones end at 33
@@ -36,7 +36,7 @@ def test_both_runtimes_and_a_saved_checkpoint_use_both_bands(banded, keys, tmp_p
         folder = builds.variant(runtime, "int4", **keys)
         np.testing.assert_allclose(exact_logits(folder, ROW), expected, atol=2e-4)
         assert builds.breaches(load(folder), "int4") == []
-        (data,) = (f["bytes"] for n, f in read_manifest(folder)["files"].items() if _is_data(n))
+        (data,) = (f.bytes for n, f in Manifest.read(folder).files.items() if _is_data(n))
         assert data * 8 / architecture.parameters < keys["bits_per_weight"] + 0.06
     write_gptq_checkpoint(builds.source, weights, tmp_path / "saved")
     np.testing.assert_allclose(

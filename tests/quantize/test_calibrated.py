@@ -14,10 +14,10 @@ from assay.quantize import gptq as calibrated
 from assay.quantize.distill import distill
 from assay.quantize.grid import Scheme
 from assay.quantize.rtn import quantize_rtn, rtn
+from assay.records import WeightsManifest
 from assay.weights import pack, unpack
 
 from losses import INT4, UNSEEN, gptq_tensors, kl_of, merged
-from stored import read_manifest
 from tiny import MODELS, write_model
 
 TOKENS = np.random.default_rng(0).integers(256, size=(64, 64))
@@ -90,7 +90,7 @@ def test_gptq_covers_every_matrix_and_loses_less_in_the_runtime(builds_of, name)
     weights = builds.weights(Recipe(method="gptq", bits=4))
     checkpoint = Checkpoint(weights)
     assert all(checkpoint.is_quantized(m.weight) for m in checkpoint.architecture.matrices)
-    assert read_manifest(weights)["settings"]["group_size"] == 32
+    assert WeightsManifest.read(weights).settings.group_size == 32
     variants = [builds.variant("onnxruntime", "int4", method=m) for m in ("gptq", "rtn")]
     # A few samples would leave the order to chance.
     gptq_kl, rtn_kl = (builds.parity(v, samples=64)["figures"]["kl_mean"] for v in variants)
@@ -165,7 +165,7 @@ def test_integers_follow_a_steady_gradient_and_ignore_noise(symmetric):
     for number in range(1, 51):
         gradient = torch.from_numpy(random.normal(size=(8, 80))).float()
         gradient[:4] = 1
-        training.update(state, gradient, training.Step(number, rate=0, votes=True))
+        training.update(state, gradient, training.Update(number, rate=0, votes=True))
     moves = (
         training.finish("weight", training.rerounded(state, 36), before).dequantize()
         - before.dequantize()
@@ -178,7 +178,7 @@ def test_integers_follow_a_steady_gradient_and_ignore_noise(symmetric):
 
 def test_a_norm_moves_in_proportion_to_its_gain():
     state = training.trainable(np.array([0, -1, 1], np.float32), offset=1)
-    training.update(state, torch.ones(3), training.Step(1, rate=0.1, votes=False))
+    training.update(state, torch.ones(3), training.Update(1, rate=0.1, votes=False))
     np.testing.assert_allclose(state["values"], [-0.1, -1, 0.8], rtol=1e-5)
 
 
@@ -186,7 +186,7 @@ def test_distillation_keeps_its_starts_precisions(builds):
     keys = {"overrides": {"v_proj": "int8", "0.mlp.up_proj": "fp16"}}
     recipe = Recipe(method="distill", bits=4, steps=2, **keys)
     weights, start = builds.weights(recipe), builds.weights(Recipe(method="gptq", bits=4, **keys))
-    assert read_manifest(weights)["settings"]["steps"] == 2
+    assert WeightsManifest.read(weights).settings.steps == 2
     assert not [path for path in weights.iterdir() if path.is_dir()]
     assert (weights / "precisions.csv").read_text() == (start / "precisions.csv").read_text()
     ours, theirs = Checkpoint(weights), Checkpoint(start)

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from assay.errors import AssayError
-from assay.quantize.gptq.balance import balancing
 from assay.quantize.gptq.solver import (
     Drift,
     Hessian,
     Sweep,
+    balancing,
     correction,
     damped,
     gptq,

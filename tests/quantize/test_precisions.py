@@ -17,10 +17,10 @@ from assay.quantize.gptq.sensitivity import study
 from assay.quantize.grid import Scheme
 from assay.quantize.precisions import Precisions
 from assay.quantize.rtn import rtn
+from assay.records import VariantManifest
 from assay.sources.samples import read_tokens
 
 from builds import BUILT, exact_logits
-from stored import read_manifest
 
 MIXED = {"*": "int4", "v_proj": "int8", "0.MLP.*": "int8", "0.mlp.up_proj": "fp16"}
 MIXED |= {"lm_head": "fp16"}
@@ -116,7 +116,7 @@ def test_a_budget_is_kept_and_spent_where_it_helps_most(builds_of, method):
     variant = builds.variant("onnxruntime", "int4", method=method, bits_per_weight=6)
     stored = (variant / "model.onnx.data").stat().st_size * 8 / source.architecture.parameters
     assert 5.8 < stored <= 6
-    assert read_manifest(variant)["settings"]["bits_per_weight"] == 6
+    assert VariantManifest.read(variant).settings.bits_per_weight == 6
 
     backwards = Precisions(source.architecture, recipe)
     scheme, tokens = Scheme(4, 32, False, True), read_tokens(builds.texts("calibration"))

@@ -10,10 +10,10 @@ import torch
 from transformers import AutoTokenizer
 
 from assay.checkpoint import Checkpoint
+from assay.records import SourceManifest
 
 from as_brought import assert_logits, merge_beside, write_adapter
 from hub import CODE, COMMIT, TOKEN, UNWANTED, files_of, holding, serving
-from stored import read_manifest
 from tiny import shared
 
 SCRIPT = """
@@ -36,7 +36,7 @@ def hub(builds_of, tmp_path):
 def test_a_download_is_pinned_linked_and_free_of_code(hub, tmp_path):
     errors, fetched = hub("a/tiny")
     assert "refused" not in errors
-    assert read_manifest(tmp_path / "source")["revision"] == COMMIT
+    assert SourceManifest.read(tmp_path / "source").revision == COMMIT
     shards = list((tmp_path / "source").glob("*.safetensors"))
     assert len(shards) > 1
     assert all(shard.resolve().is_relative_to(tmp_path / "cache") for shard in shards)
@@ -60,7 +60,7 @@ def test_a_token_opens_a_gated_model_and_is_written_nowhere(hub, tmp_path):
     assert "refused: a/gated is gated" in refusal
     assert wrong not in refusal
     assert TOKEN not in hub("a/gated", HF_TOKEN=TOKEN, HF_HUB_VERBOSITY="debug")[0]
-    assert read_manifest(tmp_path / "source")["revision"] == COMMIT
+    assert SourceManifest.read(tmp_path / "source").revision == COMMIT
     assert not holding(TOKEN, tmp_path) + holding(wrong, tmp_path)
 
 
@@ -71,7 +71,7 @@ def test_a_transfer_that_is_cut_short_is_refused_and_made_up_for(builds, tmp_pat
         assert not (tmp_path / "source").exists()
         cut.clear()
         assert run(SCRIPT, "a/tiny", "main")[1].count("tokenizer.json") == 1
-    assert read_manifest(tmp_path / "source")["revision"] == COMMIT
+    assert SourceManifest.read(tmp_path / "source").revision == COMMIT
 
 
 def test_a_file_that_is_truncated_on_the_hub_is_named(builds, tmp_path):
@@ -127,7 +127,7 @@ def test_a_chosen_cache_serves_a_run_that_is_offline(builds, tmp_path):
         count = len(run(script, "a/tiny", "mine")[1])
         shutil.rmtree(tmp_path / "source")
         assert len(run(script, "a/tiny", "mine", HF_HUB_OFFLINE="1")[1]) == count
-    assert read_manifest(tmp_path / "source")["revision"] == COMMIT
+    assert SourceManifest.read(tmp_path / "source").revision == COMMIT
     assert (tmp_path / "source/model.safetensors").resolve().is_relative_to(tmp_path / "mine")
 
 
@@ -175,7 +175,7 @@ def test_a_whole_cache_serves_while_the_hub_is_down(builds, tmp_path):
         shutil.rmtree(tmp_path / "tiny")
         failing["/"] = 503
         assert "Error" not in run(IN_TURN, "tiny")[0]
-    assert read_manifest(tmp_path / "tiny")["revision"] == COMMIT
+    assert SourceManifest.read(tmp_path / "tiny").revision == COMMIT
 
 
 def test_what_transformers_has_cached_serves_offline(builds_of, tmp_path):
@@ -258,5 +258,5 @@ def test_adapters_and_what_is_no_model_on_the_hub(builds, tmp_path):
     bases = dict.fromkeys(("alone", "beside", "local"), "a/base") | {"moved": "a/moved"}
     for name, named in bases.items():
         assert_logits(tmp_path / name, expected)
-        assert read_manifest(tmp_path / name)["bases"] == [{"source": named, "revision": COMMIT}]
+        assert SourceManifest.read(tmp_path / name).bases == [{"source": named, "revision": COMMIT}]
     assert AutoTokenizer.from_pretrained(tmp_path / "beside").chat_template["tools"] == "tools"

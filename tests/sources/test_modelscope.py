@@ -16,11 +16,11 @@ import pytest
 from assay.checkpoint.pin import download
 from assay.config import Model
 from assay.errors import AssayError, DownloadError, redact
+from assay.records import SourceManifest
 from assay.sources.hub import Source, fetch_config
 from assay.sources.lineage import NotOnHubError
 
 from hub import CODE, COMMIT, UNWANTED, files_of, holding
-from stored import read_manifest
 
 OLD = "abcdef0123" * 4
 TOKEN = "5ec2e700-1111-2222-3333-444455556666"  # of the older kind, without a prefix
@@ -128,7 +128,7 @@ def go_down(hub):
 
 def test_a_download_is_pinned_linked_and_free_of_code(hub, tmp_path):
     download(model(), tmp_path / "source")
-    assert read_manifest(tmp_path / "source")["revision"] == COMMIT
+    assert SourceManifest.read(tmp_path / "source").revision == COMMIT
     shards = list((tmp_path / "source").glob("*.safetensors"))
     assert len(shards) > 1
     assert all(shard.resolve().is_relative_to(tmp_path / "cache") for shard in shards)

@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from assay.checkpoint.gptq_awq import PARTS, PackedMatrix
+from assay.checkpoint.gptq_awq import SUFFIXES, PackedMatrix
 from assay.checkpoint.weight_map import Location, weight_map
 from assay.errors import AssayError
 from assay.model import read_outline
 from assay.model.architecture import Architecture, as_architecture
-from assay.model.families import HEAD
+from assay.model.families import CONVERTED_FROM, HEAD
 from assay.model.outline import Linear, Traced, bands
 from assay.model.traced import WEIGHT_MAP, TracedTensors
+from assay.sources import read_json
 from assay.sources.files import INDEX, copy_description, is_pickled, weight_files
 from assay.sources.quantization_config import SETTINGS, read_packing
 from assay.sources.tensors import Tensors, no_head
@@ -76,7 +77,7 @@ class Checkpoint:
     def suits_transformers(self) -> bool:
         """Whether it loads these files as they are, with no pickle."""
         is_safe = not any(map(is_pickled, weight_files(self.folder)))
-        is_renamed = isinstance(self.outline, Architecture) and self.outline.converted_from
+        is_renamed = CONVERTED_FROM in read_json(self.folder / "config.json")
         return is_safe and not (self.packed or is_renamed)
 
     @property
@@ -87,7 +88,7 @@ class Checkpoint:
         }
         used = {*stored.values(), f"{HEAD}.weight"}  # a tied head has been compared
         for name in self.packed:  # auto-gptq's bias has been found to be zero
-            used |= {stored[name].removesuffix("weight") + part for part in (*PARTS, "bias")}
+            used |= {stored[name].removesuffix("weight") + part for part in (*SUFFIXES, "bias")}
         return [name for name in self._tensors.shapes if name not in used]
 
     def is_quantized(self, name: str) -> bool:

@@ -32,7 +32,7 @@ from assay.model.traced.lazy_model import lazy_model
 from assay.model.traced.probe import load_model, table_paths
 from assay.sources import read_json, write_json
 from assay.sources.lineage import Part
-from assay.sources.tensors import Tensors, as_array, stored_type
+from assay.sources.tensors import Tensors, TorchTensors, as_array
 
 # An adapter's tensor is either a factor of a module's change, or a whole tensor of the model.
 _FACTOR = re.compile(
@@ -325,19 +325,6 @@ class _Merged(Tensors):
         return nn.Linear(inputs, outputs, bias=False, device="meta")
 
 
-class _Loaded(Tensors):
-    """As transformers holds them, which renames some and stacks experts."""
-
-    def __init__(self, folder: Path, model: nn.Module) -> None:
-        self.folder, self._state = folder, model.state_dict()
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._state.items()}
-        self.dtypes = {name: stored_type(tensor) for name, tensor in self._state.items()}
-
-    def rows(self, name: str, rows: slice) -> NDArray[Any]:
-        tensor = self._state[name]
-        return as_array((tensor[rows] if tensor.ndim else tensor).clone())
-
-
 def _with_modules(base: Tensors, adapters: list[_Adapter], model: Any, own_code: bool) -> Tensors:
     """A traced model's tensors, under names that the adapters' modules have."""
     known, prefix = model.state_dict().keys(), f"{model.base_model_prefix}."
@@ -346,7 +333,8 @@ def _with_modules(base: Tensors, adapters: list[_Adapter], model: Any, own_code:
     stored = _modules(base.shapes) | {table_paths(model)[1]}
     held = _modules(known)
     if any(_find(path, held) and not _find(path, stored) for path in wanted):
-        return _Loaded(base.folder, load_model(base.folder, base, own_code)[0])
+        # transformers renames some tensors on loading, and stacks experts.
+        return TorchTensors(base.folder, load_model(base.folder, base, own_code)[0].state_dict())
     return base
 
 

@@ -16,7 +16,7 @@ from assay.sources.quantization_config import Packing
 from assay.sources.tensors import Tensors
 from assay.weights import Bytes, QuantizedWeight, pack, to_fp16, unpack
 
-PARTS = ("qweight", "qzeros", "scales", "g_idx")
+SUFFIXES = ("qweight", "qzeros", "scales", "g_idx")
 
 _WORD = 32
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight columns is

@@ -41,12 +41,13 @@ from assay.sources.files import (
 from assay.sources.lineage import ADAPTER_CONFIG, Part, lineage
 from assay.sources.quantization_config import IN_CONFIG, SETTINGS, is_dense
 from assay.sources.tensors import Tensors
+from assay.sources.token_ids import GENERATION_CONFIG
 from assay.sources.tokenizer import keep_tokenizer, load_tokenizer
 
 _SHARD_BYTES = 1 << 26  # a shard is held in memory until it has so many
 _SHOWN = 12
 _WITHOUT_TOKENS = ("config.json", SETTINGS)  # in the others, a token may look like a path
-_CONFIGS = (*_WITHOUT_TOKENS, "generation_config.json", TOKENIZER_CONFIG)
+_CONFIGS = (*_WITHOUT_TOKENS, GENERATION_CONFIG, TOKENIZER_CONFIG)
 _PATH_KEY = re.compile(r".*_(path|file|dir)")
 _LOCAL_PATH = re.compile(r"(/|~|\.\.?/|[A-Za-z]:[\\/]).*|.*[^/]/[^/]+/.*")  # a hub id has one slash
 _ABSOLUTE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/])[^/\\\n]+[/\\]+[^/\\\n].*")
@@ -209,7 +210,7 @@ def _pin_companions(parts: Sequence[Part], folder: Path) -> None:
     last = next((n for n, o in enumerate(origins) if matching(o, VOCABULARIES)), len(origins))
     for n, origin in reversed(list(enumerate(origins))):
         tokenizer = TOKENIZER if n <= last else [TOKENIZER_CONFIG]
-        files += matching(origin, ("generation_config.json", *tokenizer))
+        files += matching(origin, (GENERATION_CONFIG, *tokenizer))
     for name, path in {path.name: path for path in files}.items():
         stated = read_json(path) if name in _CONFIGS else {}
         if (cleaned := _without_paths(stated, name in _WITHOUT_TOKENS)) == stated:

@@ -7,6 +7,7 @@ voted, and only as far as that helps on text that was held out of the training.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ _MOST_VOTES = 120  # they are counted in int8
 
 
 @dataclass(frozen=True)
-class Step:
+class Update:
     number: int  # from 1
     rate: float  # about how much a scale changes, as a fraction of itself
     votes: bool  # whether its gradient has a say in which integers move
@@ -58,7 +59,7 @@ def distill(
     for number in track(range(1, steps + 1), "distill steps"):
         share = number / (steps + 1)
         rate = _RATE * min(1, 10 * share) * (1 + math.cos(math.pi * share)) / 2
-        losses.append(student.learn(next(batches), Step(number, rate, number in voting)))
+        losses.append(student.learn(next(batches), Update(number, rate, number in voting)))
         if number % 10 == 0:
             note(f"mean KL of the last ten steps: {np.mean(losses[-10:]):.4f}")
         if number in voting[-1:]:
@@ -135,7 +136,7 @@ class Student:
         head = torch.from_numpy(source.floats(architecture.head.weight))
         self._their_head = head.to(self._model.device, self._model.quick_type)
 
-    def learn(self, rows: Tensor, step: Step) -> float:
+    def learn(self, rows: Tensor, step: Update) -> float:
         """Take one step, and return the KL from before it."""
         model, architecture = self._model, self._architecture
         table, head = architecture.embedding.weight, architecture.head.weight
@@ -205,7 +206,7 @@ class Student:
             out.copy_(self._model.through_cap(given.exp_().sub_(probabilities), logits))
         return total / len(x), gradient
 
-    def _learn_layer(self, index: int, x: Tensor, gradient: Tensor, step: Step) -> Tensor:
+    def _learn_layer(self, index: int, x: Tensor, gradient: Tensor, step: Update) -> Tensor:
         states = self._load(index)
         tensors = {name: tensor.requires_grad_() for name, tensor in self._floats(states).items()}
         with self._model.quickly():
@@ -217,8 +218,7 @@ class Student:
         return gradient
 
     def finished(self) -> Iterator[dict[str, Stored]]:
-        for index in range(len(self._names) + 1):
-            states = self._load(index) if index < len(self._names) else self._ends
+        for states in chain(map(self._load, range(len(self._names))), [self._ends]):
             yield {n: finish(n, s, self._start.tensor(n)) for n, s in states.items()}
 
     def _first_state(self, name: str) -> State:
@@ -236,10 +236,10 @@ class Student:
         save_file(flat, self._scratch / f"{index}.state")
 
     def _load(self, index: int) -> dict[str, State]:
-        states: dict[str, State] = {}
+        states: dict[str, State] = {name: {} for name in self._names[index]}  # a file has no order
         for path, tensor in load((self._scratch / f"{index}.state").read_bytes()).items():
             name, key = path.split("/")
-            states.setdefault(name, {})[key] = tensor.to(self._model.device)
+            states[name][key] = tensor.to(self._model.device)
         return states
 
 
@@ -283,7 +283,7 @@ def floats(state: State, dtype: torch.dtype) -> Tensor:
     return result.mul_(state["factors"]) if "factors" in state else result
 
 
-def update(state: State, gradient: Tensor, step: Step) -> None:
+def update(state: State, gradient: Tensor, step: Update) -> None:
     """`gradient` is that at the `floats`."""
     if "momentum" not in state:
         return
@@ -330,7 +330,7 @@ def _adam(values: Tensor) -> State:
     return {"momentum": torch.zeros_like(values), "variance": torch.zeros_like(values)}
 
 
-def _descend(state: State, gradient: Tensor, step: Step) -> None:
+def _descend(state: State, gradient: Tensor, step: Update) -> None:
     """Adam, with each step in proportion to the value that it changes."""
     momentum = state["momentum"].lerp_(gradient, 1 - _MOMENTUM) / (1 - _MOMENTUM**step.number)
     variance = state["variance"].lerp_(gradient.square(), 1 - _MEMORY) / (1 - _MEMORY**step.number)

@@ -16,9 +16,9 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer
 
 from assay.errors import AssayError
+from assay.sources.documents import Messages
 
 Span = tuple[int, int]
-Messages = list[dict[str, Any]]
 _Render = Callable[[Messages], str]
 _Position = tuple[int, str, int]  # a message, its key, and a character of that
 

@@ -11,9 +11,9 @@ from assay.config import Model
 from assay.config.text import LONGEST_ROW, read_text, user_path
 from assay.errors import AssayError
 from assay.records import MANIFEST, Manifest
-from assay.sources import read_json
+from assay.sources import read_json, write_json
 from assay.sources.lineage import ADAPTER_CONFIG, Part, lineage
-from assay.sources.quantization_config import SETTINGS, copy_plain_config, read_packing
+from assay.sources.quantization_config import IN_CONFIG, SETTINGS, read_packing
 from assay.sources.token_ids import GENERATION_CONFIG
 
 SINGLE = "model.safetensors"
@@ -22,7 +22,6 @@ INDEX = "model.safetensors.index.json"
 ENTRIES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 OUTLINE = "outline.json"  # of a traced model; written by llm-assay, and never fetched
 CODE = "*.py"  # fetched for `trust_remote_code` only
-OWN_CODE = "runs_own_code"  # in a manifest, which unlike any file of the model's is the user's word
 
 TEMPLATE = "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"
@@ -89,7 +88,9 @@ def _auto_gptq_names(folder: Path) -> list[str]:
 
 
 def runs_own_code(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() and getattr(Manifest.read(folder), OWN_CODE, None) is True
+    """By its manifest, which unlike any file of the model's is the user's word."""
+    manifest = Manifest.read(folder) if (folder / MANIFEST).exists() else None
+    return getattr(manifest, "runs_own_code", None) is True
 
 
 def require_tokenizer(*folders: Path) -> None:
@@ -150,8 +151,12 @@ def copy_companions(source: Path, folder: Path) -> None:
 
 
 def copy_description(source: Path, folder: Path) -> None:
-    """What `read_outline` needs."""
-    copy_plain_config(source, folder)
+    """What `read_outline` needs. With the packing, a loader would look for tensors of that kind."""
+    config = read_json(source / "config.json")
+    if config.pop(IN_CONFIG, None) is None:
+        shutil.copyfile(source / "config.json", folder / "config.json")
+    else:
+        write_json(folder / "config.json", config)
     if (source / OUTLINE).exists():
         shutil.copyfile(source / OUTLINE, folder / OUTLINE)
 

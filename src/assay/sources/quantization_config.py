@@ -1,12 +1,11 @@
 """What a GPTQ or AWQ checkpoint's settings say about how its integers are packed."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from assay.errors import AssayError
-from assay.sources import read_json, write_json
+from assay.sources import read_json
 
 SETTINGS = "quantize_config.json"
 IN_CONFIG = "quantization_config"
@@ -118,12 +117,3 @@ def _settings(folder: Path) -> dict[str, Any]:
                 "Correct the one that is wrong."
             )
     return apart | {key: value for key, value in inner.items() if value is not None}
-
-
-def copy_plain_config(source: Path, folder: Path) -> None:
-    """Without the packing, which would make a loader look for tensors that are not there."""
-    config = read_json(source / "config.json")
-    if config.pop(IN_CONFIG, None) is None:
-        shutil.copyfile(source / "config.json", folder / "config.json")
-    else:
-        write_json(folder / "config.json", config)

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,12 @@ from numpy.typing import NDArray
 
 from assay import artifact
 from assay.records import TextSettings, TextsManifest
+from assay.session import Rows
 
 TOKENS = "tokens.npy"  # [samples, length]
 LOGITS = "logits.npy"  # [samples, length, vocabulary]
 PASSAGE = 32  # tokens; ordinary phrases are shorter
 
-Rows = Sequence[Sequence[int]]
 _Window = tuple[int, ...]
 
 

@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # As safetensors names them, and as torch does.
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_TYPES = {name: stored for stored, name in FLOATS.items()} | {"int64": "I64", "int32": "I32"}
+_TYPES = {f"torch.{v}": k for k, v in (FLOATS | {"I64": "int64", "I32": "int32"}).items()}
 
 
 class Tensors:
@@ -29,10 +29,14 @@ class Tensors:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         self._files: dict[str, Path] = {}
-        self._held: dict[Path, Any] = {}  # the last file that had to be read whole
+        self._held: dict[
+            Path, _SafeFile | _PickledFile
+        ] = {}  # the last file that had to be read whole
         for path in map(folder.joinpath, files or weight_files(folder)):
-            for name, (shape, dtype) in _open(path).contents().items():
-                self._files[name], self.shapes[name], self.dtypes[name] = path, shape, dtype
+            file = _open(path)
+            self._files |= dict.fromkeys(file.shapes, path)
+            self.shapes |= file.shapes
+            self.dtypes |= file.dtypes
 
     def __contains__(self, name: object) -> bool:
         return name in self.shapes
@@ -46,9 +50,9 @@ class Tensors:
         if path not in self._held:
             self._held.clear()
             if (file := _open(path)).is_mapped:
-                return file.read(name, rows)
+                return file.rows(name, rows)
             self._held[path] = file
-        return self._held[path].read(name, rows)
+        return self._held[path].rows(name, rows)
 
     def require(self, name: str, shape: tuple[int, ...], dtypes: Container[str] = FLOATS) -> None:
         # The type comes first, since packed integers have another shape too.
@@ -65,16 +69,23 @@ class Tensors:
             )
 
 
+class TorchTensors(Tensors):
+    def __init__(self, folder: Path, state: Mapping[str, "Tensor"]) -> None:
+        self.folder, self._state = folder, state
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+        self.dtypes = {name: _TYPES.get(str(t.dtype), str(t.dtype)) for name, t in state.items()}
+
+    def rows(self, name: str, rows: slice) -> NDArray[Any]:
+        tensor = self._state[name]
+        return as_array((tensor[rows] if tensor.ndim else tensor).clone())
+
+
 def no_head(folder: Path, name: str) -> AssayError:
     return AssayError(
         f"{folder}: the tensor {name} is missing, and config.json does not tie it to the "
         "embedding. The decoder was saved without its output head, as AutoModel does. "
         "Name the model as AutoModelForCausalLM saves it."
     )
-
-
-def stored_type(tensor: "Tensor") -> str:
-    return _TYPES.get(str(tensor.dtype).removeprefix("torch."), str(tensor.dtype))
 
 
 def as_array(tensor: "Tensor") -> NDArray[Any]:
@@ -91,19 +102,19 @@ class _SafeFile:
 
     def __init__(self, path: Path) -> None:
         try:
-            self._file: Any = safe_open(path, framework="np")
+            file: Any = safe_open(path, framework="np")
         except (SafetensorError, FileNotFoundError) as error:
             raise AssayError(
                 f"{path.resolve()} is missing, truncated or damaged ({error}). "
                 "Download or copy it again."
             ) from None
+        self._file = file
+        parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        self.shapes = {name: tuple(part.get_shape()) for name, part in parts.items()}
+        self.dtypes = {name: part.get_dtype() for name, part in parts.items()}
 
-    def contents(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        parts = {name: self._file.get_slice(name) for name in self._file.keys()}  # noqa: SIM118
-        return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()}
-
-    def read(self, name: str, rows: slice) -> NDArray[Any]:
-        if (dtype := self._file.get_slice(name).get_dtype()).startswith(("F8_", "F6_", "F4")):
+    def rows(self, name: str, rows: slice) -> NDArray[Any]:
+        if (dtype := self.dtypes[name]).startswith(("F8_", "F6_", "F4")):
             raise AssayError(
                 f"the tensor {name} is stored as {dtype}. Use the model's float original."
             )
@@ -112,7 +123,7 @@ class _SafeFile:
         return self._file.get_slice(name)[rows]
 
 
-class _PickledFile:
+class _PickledFile(TorchTensors):
     """Through PyTorch's weights-only loader, which runs none of a pickle's code.
 
     A file from before PyTorch 1.6 cannot be mapped, and is read whole.
@@ -135,17 +146,10 @@ class _PickledFile:
                 "Download or copy it again."
             ) from None
         named = content.items() if isinstance(content, dict) else ()
-        self._tensors = {name: value for name, value in named if isinstance(value, torch.Tensor)}
-
-    def contents(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        return {name: (tuple(t.shape), stored_type(t)) for name, t in self._tensors.items()}
-
-    def read(self, name: str, rows: slice) -> NDArray[Any]:
-        tensor = self._tensors[name]
-        return as_array((tensor[rows] if tensor.ndim else tensor).clone())
+        super().__init__(path.parent, {n: t for n, t in named if isinstance(t, torch.Tensor)})
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> _SafeFile | _PickledFile:
     if path.is_symlink() and not path.exists():
         raise dangling(path)
     return _PickledFile(path) if is_pickled(path.name) else _SafeFile(path)

@@ -9,6 +9,7 @@ from assay.errors import AssayError, describe
 from assay.sources import read_optional_json, write_json
 from assay.sources.built_in_texts import TEXTS, can_encode
 from assay.sources.chat_template import ChatTemplate, ControlTokens
+from assay.sources.documents import Messages
 from assay.sources.files import TOKENIZER_CONFIG, require_tokenizer, runs_own_code
 
 _ATTEMPTS = 3
@@ -23,6 +24,8 @@ _AS_NAMED = {
     "Qwen2Tokenizer": ("qwen2", "qwen3"),
     "GemmaTokenizer": _GEMMA,
 }
+
+_template, _controls = lru_cache(2)(ChatTemplate), lru_cache(2)(ControlTokens)
 
 
 class TooLongError(AssayError):
@@ -110,7 +113,7 @@ def encode_text(tokenizer: Any, text: str, raw: bool, most: int | None = None) -
 
 def encode_chat(
     tokenizer: Any,
-    messages: list[dict[str, Any]],
+    messages: Messages,
     add_generation_prompt: bool,
     fixed_date: bool = True,
     most: int | None = None,
@@ -131,16 +134,6 @@ def encode_chat(
         "the model's chat template writes another text each time, so its control tokens cannot be "
         "told from a message's. Remove the time or the random choice from the template."
     )
-
-
-@lru_cache(maxsize=2)
-def _template(tokenizer: Any, source: str) -> ChatTemplate:
-    return ChatTemplate(tokenizer, source)
-
-
-@lru_cache(maxsize=2)
-def _controls(tokenizer: Any) -> ControlTokens:
-    return ControlTokens(tokenizer)
 
 
 def _check_length(tokenizer: Any, text: str, most: int | None) -> None:

@@ -6,6 +6,7 @@ for the errors of those before it, as far as its inputs show them.
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,16 +17,17 @@ from assay.checkpoint import Checkpoint, Stored
 from assay.model.architecture import Block
 from assay.model.outline import Linear, pieces
 from assay.progress import note, track
-from assay.quantize.gptq.balance import balancing, gptq_with_factors, sources_of, with_rows_divided
 from assay.quantize.gptq.sensitivity import Survey, attended
 from assay.quantize.gptq.solver import (
     Drift,
     Hessian,
     Sweep,
+    balancing,
     correction,
     damped,
     gptq,
     gptq_by_head,
+    gptq_with_factors,
     inverse_root,
 )
 from assay.quantize.grid import Schemes
@@ -86,7 +88,7 @@ class _Calibration:
         done = self._first_projections(index, block)
         last, factors = self._last_projection(index, block)
         maker = block.firsts[-1]
-        done[maker.weight] = with_rows_divided(maker.weight, done[maker.weight], factors)
+        done[maker.weight] = _with_rows_divided(maker.weight, done[maker.weight], factors)
         if maker.has_bias:
             done[maker.bias] = self._checkpoint.floats(maker.bias) / factors.numpy()
         return done | last
@@ -139,7 +141,7 @@ class _Calibration:
         whole = damped(hessian.whole())
         root = inverse_root(whole)
         weight = self._weight(index, last).cpu() + correction(drift.halves(), root)
-        sources = sources_of(last, block.firsts[-1], self._architecture)
+        sources = _sources_of(last, block.firsts[-1], self._architecture.head_dim)
         factors = balancing([weight], root, sources)
         done = self._round(index, [last], [weight], whole, factors)
         for (_, ours), x in zip(self._pairs(), inputs, strict=True):
@@ -211,3 +213,18 @@ class _Calibration:
 
     def _weight(self, index: int, linear: Linear) -> Tensor:
         return self.model.projection(index, linear).get_parameter("weight")
+
+
+def _sources_of(last: Linear, maker: Linear, head_dim: int) -> Tensor:
+    """For each input of `last`, the output of `maker` that it is proportional to."""
+    outputs = torch.arange(maker.outputs)
+    if (repeats := last.inputs // maker.outputs) == 1:
+        return outputs
+    return outputs.view(-1, head_dim).repeat_interleave(repeats, 0).flatten()
+
+
+def _with_rows_divided(name: str, weight: Stored, factors: Tensor) -> Stored:
+    column = factors.numpy()[:, None]
+    if isinstance(weight, QuantizedWeight):
+        return replace(weight, scales=to_fp16(name, weight.scales.astype(np.float32) / column))
+    return to_fp16(name, weight / column)

@@ -24,8 +24,7 @@ from assay.errors import AssayError
 from assay.model.architecture import Architecture
 from assay.model.outline import Linear, bands
 from assay.progress import track
-from assay.quantize.gptq.balance import gptq_with_factors
-from assay.quantize.gptq.solver import Hessian, damped
+from assay.quantize.gptq.solver import Hessian, damped, gptq_with_factors
 from assay.quantize.grid import Scheme
 from assay.quantize.rtn import rtn
 from assay.reference import NOT_FINITE, TOKENS_PER_HEAD_CALL, StreamedModel, chunks

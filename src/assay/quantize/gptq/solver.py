@@ -5,7 +5,8 @@ most active group goes first, and within it the most active input. Groups stay w
 needs no permutation at run time.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -33,6 +34,9 @@ _CLIPS = {
     256: (0.95, 0.75, 8),
 }
 _SMALLEST_SCALE = 2.0**-24
+_COST_POWER = 0.45  # at a half, a group's largest weights would set its step too often
+_MOST_FACTOR = 16.0  # keeps scales and activations well inside fp16
+_ROWS_PER_STRIP = 8192  # bounds the copies made of a large table
 
 
 class Hessian:
@@ -116,6 +120,27 @@ def correction(drift_halves: Tensor, root: Tensor) -> Tensor:
     return (both * agreed.clamp(min=0)) @ root
 
 
+def balancing(weights: Iterable[Tensor], root: Tensor, sources: Tensor | None = None) -> Tensor:
+    """Factors that give finer steps to the inputs that matter more, from their `inverse_root`.
+
+    The columns are multiplied by them, and whatever makes the inputs is divided by them. That
+    leaves the function as it was, and costs nothing at run time.
+
+    An input's cost is what the other inputs cannot make up for. Inputs that are made by the same
+    output of the projection before, as `sources` says, share a factor.
+    """
+    costs = 1 / root.square().sum(0)
+    sizes = torch.zeros_like(costs)
+    for weight in weights:
+        squares = weight.square()
+        sizes += (1 / squares.mean(1).clamp(min=1e-30)) @ squares
+    sizes += 0.01 * sizes.mean() + 1e-30
+    if sources is not None:
+        costs, sizes = (torch.bincount(sources, values)[sources] for values in (costs, sizes))
+    logs = (_COST_POWER * costs.log() - (1 - _COST_POWER) * sizes.log()) / 2
+    return (logs - logs.mean()).exp().clamp(1 / _MOST_FACTOR, _MOST_FACTOR)
+
+
 @dataclass(frozen=True)
 class Sweep:
     """The order of the inputs, and how each one's error spreads to the later ones."""
@@ -170,6 +195,15 @@ def gptq_by_head(weight: Tensor, sweep: Sweep, output_hessians: Tensor) -> Quant
         pending = pending + torch.linalg.solve(costs, shared) @ errors
     order_back = torch.cat([turn.flatten() for turn in turns]).argsort()
     return QuantizedWeight.stack(parts).rows(order_back.numpy())
+
+
+def gptq_with_factors(weight: Tensor, hessian: Tensor, scheme: Scheme) -> QuantizedWeight:
+    """For the embedding and the head, which keep their factors for the runtime to apply."""
+    strips = torch.split(weight, _ROWS_PER_STRIP)
+    factors = balancing(strips, inverse_root(hessian))
+    sweep = Sweep.of(hessian / factors / factors[:, None], scheme)
+    scaled = QuantizedWeight.stack([gptq(strip * factors, sweep) for strip in strips])
+    return replace(scaled, factors=(1 / factors).numpy())
 
 
 def _round_in_order(weight: Tensor, sweep: Sweep) -> QuantizedWeight:
