@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from assay.measure.machine import hardware
+from assay.measure.machine import hardware, usable_cores
 from assay.records import Record
-from assay.measure.machine import usable_cores
 from comparison.entries import EVERY_HEAT, FEW_ROUNDS, NEW_TOKENS, Heat, folder
 from comparison.process import Worker
 

@@ -18,6 +18,7 @@ from project import Project
 from tiny import TEXT, shared, write_model
 
 VARIANT, WEIGHTS = "results/t/variants/v", "results/t/weights/gptq-int4"
+FEW = assay.Options(max_new_tokens=4)
 TABLES = {"summary": 1, "report": 1}
 
 
@@ -97,7 +98,10 @@ def test_a_rebuild_keeps_what_the_user_put_in_a_variant(project):
     assert f"| {json.loads(record)['figures']['kl_mean']:.3g} |" in card
     kept = "results/_set_aside/t/variants/v/tokenizer_config.json"
     assert (Path(kept).read_text(), kept in outcome.text) == ("{}", True)
-    assert assay.load(folder).generate("a", max_new_tokens=1) is not None
+    assert assay.load(folder).generate("a", assay.Options(max_new_tokens=1)).finish in (
+        "length",
+        "stop",
+    )
 
 
 def test_going_back_to_an_earlier_recipe_finds_its_weights(project):
@@ -221,11 +225,11 @@ def test_the_results_of_the_first_release(tmp_path, monkeypatch):
     with tarfile.open(shared("results-format-1.tar.gz")) as archive:
         archive.extractall(filter="fully_trusted")
     variants = sorted(Path("results/tiny/variants").iterdir())
-    answers = [assay.load(one).generate("Hello", max_new_tokens=4).text for one in variants]
+    answers = [assay.load(one).generate("Hello", FEW).text for one in variants]
     weights = {folder: files_in(folder) for folder in Path("results/tiny/weights").iterdir()}
     outcome = (project := Project.at(tmp_path)).run()
     assert (outcome.code, outcome.started["quantize"], outcome.started["texts"]) == (0, 0, 0)
     assert {folder: files_in(folder) for folder in weights} == weights
-    assert [assay.load(one).generate("Hello", max_new_tokens=4).text for one in variants] == answers
+    assert [assay.load(one).generate("Hello", FEW).text for one in variants] == answers
     assert {status for _, status in project.statuses()} == {"ok"}
     assert project.run().started == {}

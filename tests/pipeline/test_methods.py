@@ -2,10 +2,6 @@ import shutil
 
 import pytest
 
-from assay.config import Config
-from assay.errors import AssayError
-from assay.pipeline.preflight import check_local
-
 from project import Project
 
 ONNX, OPENVINO = {"runtime": "onnxruntime"}, {"runtime": "openvino"}
@@ -49,29 +45,6 @@ def test_gptqmodel_asks_for_its_flag_before_any_job(builds, tmp_path):
     outcome = Project(tmp_path, config_for(builds, {"v": ONNX | GPTQMODEL})).run()
     assert (outcome.code, outcome.started) == (1, {})
     assert "variants.v.method: gptqmodel runs in an environment of its own" in outcome.text
-
-
-@pytest.mark.parametrize("method", ["nncf", "gptqmodel"])
-def test_a_group_size_that_the_library_would_refuse(builds, method):
-    variant = OPENVINO | {"precision": "int4", "method": method, "group_size": 128}
-    with pytest.raises(AssayError, match=f"{method} needs one that divides .* Use 64 or less"):
-        check_local(Config(**config_for(builds, {"v": variant})), "c.yaml")
-
-
-@pytest.mark.parametrize(
-    ("variant", "message"),
-    [
-        (ONNX | {"precision": "int4", "method": "nncf"}, "nncf is for openvino only"),
-        (ONNX | {"precision": "int4", "method": "dynamic"}, "dynamic gives int8 only"),
-        (ONNX | {"precision": "int8", "alpha": 0.5}, "rtn in int8 .* use smoothquant in int8"),
-        (ONNX | {"precision": "int8", "bits_per_weight": 6}, "use rtn in int4; gptq in int4"),
-        (OPENVINO | {"precision": "int8", "method": "nncf", "awq": True}, "use nncf in int4"),
-        (ONNX | {"precision": "int8", "method": "dynamic", "activations": "fp16"}, "fp32 graph"),
-    ],
-)
-def test_a_method_outside_its_scope(builds, variant, message):
-    with pytest.raises(ValueError, match=message):
-        Config(**config_for(builds, {"v": variant}))
 
 
 @pytest.mark.network

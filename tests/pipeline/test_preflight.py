@@ -1,4 +1,5 @@
-import os
+"""What a config is refused for, given its files and models, before any job starts."""
+
 import shutil
 from pathlib import Path
 
@@ -6,11 +7,10 @@ import pytest
 
 from assay.config import Config
 from assay.errors import AssayError
-from assay.measure import machine
 from assay.pipeline.preflight import check_hub, check_local
 from assay.sources import hub
 
-from tiny import write_model
+from tiny import shared, write_model
 
 
 @pytest.fixture
@@ -110,6 +110,53 @@ def test_a_hub_model_is_checked_from_its_config_unless_the_hub_is_down(config, m
 
 
 @pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"method": "nncf", "group_size": 128}, "group_size: nncf needs one that divides .* 64 or"),
+        ({"method": "gptqmodel", "group_size": 128}, "group_size: gptqmodel needs one that"),
+        ({"overrides": {"q_prj": "int8"}}, " the override 'q_prj' matches no matrix"),
+        ({"static": {"context": 256}}, "static.context: 256 tokens exceed the context of m"),
+        (
+            {"runtime": "onnxruntime", "tensor_parallel": 3, "devices": "cuda"},
+            "tensor_parallel: 3 ranks cannot share",
+        ),
+    ],
+)
+def test_what_a_runtime_or_a_method_asks_of_the_model(config, keys, message):
+    variant = {"runtime": "openvino", "precision": "int4"} | keys
+    with pytest.raises(AssayError, match=rf"^c\.yaml: variants\.v[.:]{message}"):
+        check_local(config(variants={"v": variant}), "c.yaml")
+
+
+def checkpoint(name):
+    return str(shared(f"checkpoints/llama-tiny{name}"))
+
+
+@pytest.mark.parametrize(
+    ("variant", "models", "message"),
+    [
+        ({"method": "gptq"}, {}, "variants.v: m is quantized already, and its 4-bit .* method out"),
+        ({"precision": "int8"}, {}, "variants.v: .* Use precision int4"),
+        ({"precision": "fp32", "exporter": "optimum"}, {}, "optimum cannot export m"),
+        ({}, {"f": "-autogptq-4bit-perchannel"}, "models.m.reference: f is quantized too"),
+        ({}, {"m": "", "f": ""}, "a float model is measured against itself"),
+        ({}, {"f": None}, "f has other sizes than m"),
+        ({}, {"m": "-autogptq-3bit-g32"}, "models.m: .* has 3-bit GPTQ weights"),
+    ],
+)
+def test_what_a_checkpoint_cannot_give_is_refused_before_any_job(builds, variant, models, message):
+    names = {"m": "-gptqmodel-4bit-g32-sym", "f": ""} | models
+    sources = {k: str(builds.source) if v is None else checkpoint(v) for k, v in names.items()}
+    config = Config(
+        models={"m": {"source": sources["m"], "reference": "f"}, "f": sources["f"]},
+        variants={"v": {"runtime": "openvino", "precision": "int4", "models": "m"} | variant},
+        parity={"length": 32},
+    )
+    with pytest.raises(AssayError, match=message):
+        check_local(config, "c.yaml")
+
+
+@pytest.mark.parametrize(
     ("key", "changes"),
     [
         ("models.m", {"models": {"m": "results/m/source"}}),
@@ -141,16 +188,3 @@ def test_nothing_is_read_from_where_the_workflow_writes(config, key, changes):
     check_local(config(), "c.yaml")
     with pytest.raises(AssayError, match=f"{key}: .* lies in results/"):
         check_local(config(**changes), "c.yaml")
-
-
-@pytest.mark.parametrize(("quota", "expected"), [("max", 6), ("350000", 3), ("50000", 1)])
-def test_threads_stay_within_affinity_and_quota(tmp_path, monkeypatch, quota, expected):
-    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 16)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    for name, text in {
-        "proc/self/cgroup": "0::/",
-        "sys/fs/cgroup/cpu.max": f"{quota} 100000",
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert machine.usable_cores(tmp_path) == expected

@@ -29,7 +29,7 @@ WHOLE_MACHINE = 100  # of the resource `machine`
 
 _MB = 1e6
 _LIBRARIES_MB, _CUDA_MB, _FILES_MB = 1000, 3000, 100  # whatever the model's size
-_MARGIN = 2  # over what a job is known to hold: runtimes repack weights, and allocators round up
+_MARGIN = 2.5  # over what a job is known to hold: runtimes repack weights, allocators round up
 # Minutes. A job reads its model once, and then computes. Both are for a billion weights.
 _START, _READING, _TOKEN = 5, 5, 0.001
 _CUDA_GAIN = 100
