@@ -22,7 +22,7 @@ from assay.checkpoint import Checkpoint, as_in_transformers
 from assay.checkpoint.pin import download
 from assay.config import Model, Settings, Variant
 from assay.config.variant import DEFAULT_LIMITS
-from assay.measure.parity import check_parity, measure_parity
+from assay.measure.parity import Divergence, check_parity, measure_parity
 from assay.measure.texts import read_texts, sample_texts
 from assay.pipeline.stages.weights import SAMPLER
 from assay.quantize import WeightInputs, write_weights
@@ -222,6 +222,15 @@ class Builds:
     def parity(self, folder, samples=4):
         arguments = folder, self.reference(samples), "cpu", 1, Settings()
         return read_record(self.once(f"{folder.name}-{samples}.json", check_parity, *arguments))
+
+    def kl(self, folder, samples=4):
+        """Parity's `kl_mean`, without the other paths that it runs."""
+        reference, session, found = self.reference(samples), load(folder), Divergence()
+        for row, expected in zip(read_tokens(reference), np.load(reference / LOGITS), strict=True):
+            session.reset()
+            for pair in zip(expected, session.feed_all([row.tolist()])[0], strict=True):
+                found.add(*pair)
+        return found.figures()["kl_mean"]
 
     def breaches(self, session, precision):
         """What the default limits say about a session."""

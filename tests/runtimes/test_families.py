@@ -100,7 +100,7 @@ def test_both_runtimes_compute_with_exactly_the_quantized_weights(model, tmp_pat
 
 def test_gptq_loses_less_than_rounding(model):
     variants = [model.variant("onnxruntime", "int4", method=m) for m in ("gptq", "rtn")]
-    gptq_kl, rtn_kl = (model.parity(v, samples=16)["figures"]["kl_mean"] for v in variants)
+    gptq_kl, rtn_kl = (model.kl(v, samples=16) for v in variants)
     assert gptq_kl < 0.9 * rtn_kl
 
 
@@ -117,7 +117,7 @@ def test_gptq_loses_less_than_rounding(model):
 )
 def test_the_libraries_quantizers(builds_of, name, runtime, keys):
     builds = builds_of(name)
-    assert 0 < builds.parity(builds.variant(runtime, "int8", **keys))["figures"]["kl_mean"] < 0.1
+    assert 0 < builds.kl(builds.variant(runtime, "int8", **keys)) < 0.1
 
 
 @pytest.mark.parametrize("name", ["phi3", "glm4"])

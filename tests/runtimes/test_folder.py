@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -88,3 +90,28 @@ def test_nothing_is_built_from_changed_weights(builds, tmp_path, runtime):
     for precision in ("fp32",) if runtime == "pytorch" else ("fp32", "int4"):
         with pytest.raises(AssayError, match=r"model.safetensors is missing or has changed"):
             own.variant(runtime, precision)
+
+
+_JOB = """
+import sys
+from pathlib import Path
+from assay.config import Variant
+from assay.runtimes import BuildInputs, open_session, runtime_named
+from assay.session import SessionSettings
+
+runtime, built, source, optimized, output = sys.argv[1], *map(Path, sys.argv[2:])
+import assay.runtimes.onnx.tokenizer
+assert not {"onnx", "onnx_ir", "onnxruntime", "openvino"} & sys.modules.keys()
+open_session(built, SessionSettings("cpu", 1, 8))
+assert not [name for name in sys.modules if name.startswith("assay.") and ".build" in name]
+inputs = BuildInputs(source, optimized=optimized)
+runtime_named(runtime).build(Variant(runtime=runtime, precision="fp32"), inputs, output)
+print(*sys.modules)
+"""
+
+
+@pytest.mark.parametrize("runtime", BUILT)
+def test_a_session_and_a_build_import_only_what_they_use(builds, tmp_path, runtime):
+    folders = builds.variant(runtime, "fp32"), builds.source, builds.optimized(), tmp_path / "new"
+    imported = subprocess.check_output([sys.executable, "-c", _JOB, runtime, *folders], text=True)
+    assert not {"torch", "transformers", "nncf"} & set(imported.split())

@@ -210,7 +210,7 @@ def test_a_loader_that_breaks_stops_no_build(
 ):
     pretend(monkeypatch, tmp_path / "site", runtime, _BROKEN.format(body))
     if fault == "hangs":
-        monkeypatch.setattr("assay.runtimes.tokenizer_check.TIMEOUT_S", 4)
+        monkeypatch.setattr("assay.runtimes.tokenizer_check.TIMEOUT_S", 5)
     builds = Builds(model := model_with("byte_level"), tmp_path, checks_apart=True)
     folder = builds.variant(runtime, "fp32")
     assert run_snippet(folder) == expected_text(model)

@@ -1,6 +1,7 @@
 """The methods that another library carries out."""
 
 from collections import Counter
+from functools import cache
 
 import onnx
 import onnxruntime as ort
@@ -8,17 +9,23 @@ import pytest
 
 from assay.runtimes.openvino.run.compiler import rounds_activations
 
-from builds import BUILT
+from builds import BUILT, load, shared_builds
 from stored import read_manifest
+from tiny import MODELS
 
 HAS_VNNI = rounds_activations()
 
 
+@cache
+def one_layer(name):
+    """NNCF takes a while for each matrix."""
+    return shared_builds(f"{name}-one-layer", **MODELS[name], num_hidden_layers=1)
+
+
 def measured(builds, runtime, precision, **keys):
     folder = builds.variant(runtime, precision, **keys)
-    parity = builds.parity(folder)
-    size = {"size": read_manifest(folder)["size_bytes"]}
-    return Counter(parity["figures"] | parity["kernels"] | size)
+    figures = {"kl_mean": builds.kl(folder), "size": read_manifest(folder)["size_bytes"]}
+    return Counter(figures | load(folder).kernels())
 
 
 def compiled_operators(folder, tmp_path):
@@ -29,15 +36,17 @@ def compiled_operators(folder, tmp_path):
     return Counter(node.op_type for node in graph.node)
 
 
-def test_each_of_nncfs_keys_has_its_effect(builds):
+def test_each_of_nncfs_keys_has_its_effect():
+    builds = one_layer("tied")
+
     def int4(**keys):
         return measured(builds, "openvino", "int4", method="nncf", **keys)
 
     int8, plain = measured(builds, "openvino", "int8", method="nncf"), int4()
-    assert (int8["FullyConnected[u8]"], plain["FullyConnected[u4]"]) == (15, 14)
+    assert (int8["FullyConnected[u8]"], plain["FullyConnected[u4]"]) == (8, 7)
     assert int8["kl_mean"] < 0.02 < plain["kl_mean"] < 0.3
-    assert int4(embedding=True)["FullyConnected[u4]"] == 15
-    assert 0 < int4(ratio=0.5, symmetric=True)["FullyConnected[i4]"] < 14
+    assert int4(embedding=True)["FullyConnected[u4]"] == 8
+    assert 0 < int4(ratio=0.5, symmetric=True)["FullyConnected[i4]"] < 7
     assert int4(group_size=64)["size"] < plain["size"]
     for key in ("awq", "scale_estimation"):
         assert plain["kl_mean"] != int4(**{key: True})["kl_mean"] < 0.3
@@ -56,13 +65,14 @@ def test_each_key_of_dynamic_int8_has_its_effect(builds):
 
 @pytest.mark.parametrize("runtime", BUILT)
 @pytest.mark.parametrize("name", ["tied", "biased"])
-def test_smoothquant_follows_alpha(builds_of, name, runtime):
+def test_smoothquant_follows_alpha(name, runtime):
     balanced, lopsided = (
-        measured(builds_of(name), runtime, "int8", method="smoothquant", alpha=alpha)
+        measured(one_layer(name), runtime, "int8", method="smoothquant", alpha=alpha)
         for alpha in (0.5, 1)
     )
-    assert balanced["path_kl"] < 1e-3
-    assert balanced["FullyConnected[i8]"] == (15 if runtime == "openvino" else 0)
+    folder = one_layer(name).variant(runtime, "int8", method="smoothquant", alpha=0.5)
+    assert one_layer(name).parity(folder)["figures"]["path_kl"] < 1e-3
+    assert balanced["FullyConnected[i8]"] == (8 if runtime == "openvino" else 0)
     if not HAS_VNNI:
         pytest.skip("without VNNI, the kernel's overflow hides the effect of alpha")
     assert balanced["kl_mean"] < min(0.02, lopsided["kl_mean"])
@@ -70,8 +80,8 @@ def test_smoothquant_follows_alpha(builds_of, name, runtime):
 
 @pytest.mark.parametrize("method", ["dynamic", "smoothquant"])
 @pytest.mark.parametrize("name", ["tied", "biased"])
-def test_onnx_runtime_is_left_no_float_matmul(builds_of, name, method, tmp_path):
-    folder = builds_of(name).variant("onnxruntime", "int8", method=method)
+def test_onnx_runtime_is_left_no_float_matmul(name, method, tmp_path):
+    folder = one_layer(name).variant("onnxruntime", "int8", method=method)
     operators = compiled_operators(folder, tmp_path)
-    assert operators["GroupQueryAttention"] == 2
+    assert operators["GroupQueryAttention"] == 1
     assert not {"MatMul", "FusedMatMul", "Gemm"} & operators.keys(), operators

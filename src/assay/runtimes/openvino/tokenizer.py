@@ -30,7 +30,6 @@ from assay.runtimes.tokenizer_check import (
     steps_of,
     withheld,
 )
-from assay.sources.original_tokenizers import byte_level
 from assay.sources.token_ids import GENERATION_CONFIG, TokenIds
 
 LOADER = "OpenVINO GenAI"
@@ -144,6 +143,8 @@ def _marking_unknowns(pipeline: dict[str, Any]) -> list[PipelineStep]:
 
 def _on_bytes(pipeline: dict[str, Any]) -> dict[str, Any]:
     """Its Unigram has no byte fallback. Over bytes, each byte is a piece of last resort."""
+    from assay.sources.original_tokenizers import byte_level  # which imports transformers
+
     vocab, added = pipeline["model"]["vocab"], {one["content"] for one in pipeline["added_tokens"]}
     pieces, last_resort = dict(vocab), min(score for _, score in vocab) - _UNKNOWN_PENALTY
     fallbacks = {
