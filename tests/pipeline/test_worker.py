@@ -68,7 +68,7 @@ def test_no_job_imports_what_it_does_not_use(builds, monkeypatch):
     Path("sitecustomize.py").write_text(
         "import os, sys\n"
         "def report(code, leave=os._exit):\n"
-        "    print('imported:', *(n for n, m in sys.modules.items() if m), flush=True)\n"
+        "    print(' '.join(['imported:', *(n for n, m in sys.modules.items() if m)]))\n"
         "    leave(code)\n"
         "os._exit = report\n"
     )
@@ -84,15 +84,15 @@ def test_no_job_imports_what_it_does_not_use(builds, monkeypatch):
     jobs_for(STAGES[layout.ANSWERS](config, way), jobs)
     try:
         for job in jobs.values():
-            assert fork_server.run(order_for(job), job.imports, 1), job.log.read_text()
+            assert fork_server.run(job, order_for(job), 1, "."), job.log.read_text()
         for job in jobs.values():
             while "imported:" not in (log := job.log.read_text()):  # the last is about to say
                 pass
             used[job.name] = HEAVY.intersection(log.rpartition("imported:")[2].split()) - {"numpy"}
     finally:
         fork_server.stop()
-    assert used["download"] == used["quantize"] == set()
-    assert used["export"] | used["optimize"] | used["variant"] <= {"onnx", "onnx_ir"}
+    assert used["download"] == set()
+    assert used["export"] | used["quantize"] | used["variant"] <= {"onnx", "onnx_ir"}
     assert used["tokenizer"] == {"transformers"}
     assert used["answers"] == {"transformers", "onnxruntime"}
 

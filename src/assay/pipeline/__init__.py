@@ -18,7 +18,8 @@ from assay.model.outline import Outline
 from assay.records import MANIFEST, Record
 
 Form = Literal["folder", "record", "document", "temporary"]
-# A job starts from a process that has imported these. One with none runs within Snakemake.
+# The heaviest that a job imports: transformers without torch is "tokenizer". Jobs of one kind
+# start from the same process, and one of no kind runs within Snakemake.
 Imports = Literal["arrays", "tokenizer", "torch"] | None
 # What consumers can see of an artifact: the hash of each file, and each field as `#name`.
 Contents = Mapping[str, Any]
@@ -146,6 +147,11 @@ class Stage(ABC):
     @property
     def imports(self) -> Imports:
         return "arrays"
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        """Those that `run` will import. The process that it starts from imports them, once."""
+        return ()
 
     @property
     def device(self) -> str:

@@ -70,9 +70,9 @@ def leftovers(config: Config) -> list[Leftover]:
         if manifest and Path(manifest.target or folder).parts[:2] == folder.parts[:2]:
             found.append(_in_folder(folder))
     for parent in {Path(_WILDCARD.sub("*", pattern)).parent for pattern in STAGES}:
-        names = (".*.partial", "..*.new.scratch")  # of jobs that were killed
+        names = (".*.partial", "..*.new.scratch", ".*.new")  # of jobs that were killed
         paths = (path for name in names for path in Path().glob(f"{parent}/{name}"))
-        found += [Leftover(path, [path], []) for path in paths]
+        found += [Leftover(path, [path], []) for path in paths if not store.is_stamped(path)]
     found += [Leftover(METADATA, [METADATA], [])] * METADATA.is_dir()
     return sorted(found)
 

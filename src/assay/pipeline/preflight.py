@@ -66,7 +66,8 @@ def check_local(config: Config, where: str) -> None:
 def refuse_inputs_in_results(config: Config, where: str) -> None:
     """The workflow replaces and removes what lies there, so nothing may be read from there."""
     results = Path(layout.RESULTS)
-    below = (path for depth in ("*", "*/*", "*/*/*") for path in results.glob(depth))
+    depths = [f"{model}{depth}" for model in config.models for depth in ("", "/*", "/*/*")]
+    below = (path for depth in depths for path in results.glob(depth))
     folders = {results.resolve(), *(p.resolve() for p in below if p.is_symlink() and p.is_dir())}
 
     def refuse(paths: Iterable[Path]) -> None:

@@ -196,11 +196,12 @@ class Run:
         return True
 
     def _launch(self, job: Stage, log: Path, context: Mapping[str, Any]) -> bool:
-        slot = Slot(context["threads"], context["resources"].device)
+        resources = context["resources"]
+        slot = Slot(context["threads"], resources.device)
         if isinstance(job, OutsideTool):
             command = shlex.join(map(str, ["python", *job.arguments(slot.threads), job.output]))
             return _succeeds(f"{command} >{shlex.quote(str(log))} 2>&1", context)
-        is_deployed = context["conda_env"] is not None
+        is_deployed = any(context[way] for way in ("conda_env", "container_img", "env_modules"))
         log.touch()
         if job.imports is None and not is_deployed:
             worker.carry_out(job, stamp_now(job), slot)
@@ -220,7 +221,7 @@ class Run:
             # A GPU's job sets the devices that its libraries see, and a cluster's runs but once.
             is_plain = slot.device == "cpu" and not (is_deployed or self.engine.is_in_a_job)
             if is_plain and fork_server.IS_SUPPORTED:
-                return fork_server.run(Path(file.name), job.imports, slot.threads)
+                return fork_server.run(job, Path(file.name), slot.threads, resources.tmpdir)
             python, *arguments = python_running(worker.__name__, file.name)
             return _succeeds(shlex.join(["python" if is_deployed else python, *arguments]), context)
 

@@ -88,7 +88,7 @@ def commit(job: Stage, stamp: Stamp) -> None:
 def restore(job: Stage, key: str) -> None:
     """From the shelf."""
     shutil.rmtree(staging(job), ignore_errors=True)
-    shelf(job, key).rename(staging(job))
+    shutil.move(shelf(job, key), staging(job))
     settle(job)
 
 
@@ -101,7 +101,7 @@ def settle(job: Stage) -> None:
     if job.form != "folder":
         return
     folder, new, old = job.output.resolve(), staging(job), _beside(job.output, "old")
-    if (manifest := manifest_in(new)) and manifest.key:
+    if is_stamped(new):
         if folder.exists() and old.exists():  # Snakemake makes the folder before each job
             _merge(job, folder, new)
         elif folder.exists():
@@ -109,6 +109,10 @@ def settle(job: Stage) -> None:
         new.rename(folder)
     if old.exists():
         _merge(job, old, folder)
+
+
+def is_stamped(folder: Path) -> bool:
+    return (manifest := manifest_in(folder)) is not None and manifest.key is not None
 
 
 def manifest_in(folder: Path) -> Manifest | None:
@@ -125,7 +129,7 @@ def own_files(folder: Path) -> list[Path]:
     own = [
         path
         for name, listed in manifest.files.items()
-        if ((path := folder / name).is_symlink() and not path.exists())
+        if (path := folder / name).is_symlink()  # which holds nothing itself
         or (path.is_file() and file_hash(path) == listed.sha256)
     ]
     if (folder / CARD).is_file() and _card_hash(folder / CARD) == getattr(manifest, "card", None):

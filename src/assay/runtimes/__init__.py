@@ -81,7 +81,7 @@ class Runtime:
         """One of `settings.options`, which only the runtime's library knows."""
 
     def require_device(self, device: str) -> None:
-        self._module("run").require_device(device)
+        import_module(self.module("run")).require_device(device)
 
     def gpus(self, variant: OwnVariant) -> int:
         """How many a session on cuda takes."""
@@ -95,17 +95,17 @@ class Runtime:
         return ("tokenizer",)
 
     def build(self, variant: OwnVariant, inputs: BuildInputs, output: Path) -> None:
-        self._module("build").write_variant(variant, inputs, output)
+        import_module(self.module("build")).write_variant(variant, inputs, output)
 
     def import_session(self) -> None:
         """Import what `open_session` will, so that this does not count as load time."""
-        self._module("run")
+        import_module(self.module("run"))
 
     def open_session(self, folder: Path, settings: SessionSettings) -> Session:
-        return self._module("run").open_session(folder, settings)
+        return import_module(self.module("run")).open_session(folder, settings)
 
     def profiler(self, session: Session) -> Any:
-        return self._module("run").Profiler(session)
+        return import_module(self.module("run")).Profiler(session)
 
     def gpus_of(self, folder: Path) -> int:
         """As `gpus`, for a variant that is built."""
@@ -117,8 +117,8 @@ class Runtime:
         files = sorted(find_graph(user_path(variant.path), variant.runtime).parent.iterdir())
         return [file for file in files if file.is_file() and file.suffix.lower() not in _NOTES]
 
-    def _module(self, name: str) -> Any:
-        return import_module(f"{type(self).__module__}.{name}")
+    def module(self, name: str) -> str:
+        return f"{type(self).__module__}.{name}"
 
 
 def runtime_named(name: str) -> Runtime:

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from assay import layout
-from assay.model import read_outline
+from assay.model import is_traced
 from assay.model.outline import Outline
 from assay.pipeline import Imports, Slot, Stage, Work
 from assay.sources.files import is_for_tokenizer
+
+_BUILD = "assay.runtimes.onnx.build"
 
 
 class Export(Stage):
@@ -19,7 +21,11 @@ class Export(Stage):
 
     @property
     def imports(self) -> Imports:
-        return "arrays" if read_outline(self.source).exporter == "assay" else "torch"
+        return "torch" if is_traced(self.source) else "arrays"
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return (f"{_BUILD}.trace" if self.imports == "torch" else _BUILD,)
 
     def work(self, outline: Outline) -> Work:
         return Work()
@@ -34,6 +40,7 @@ class Optimize(Stage):
     """Rewrite the graph for ONNX Runtime, and count each fusion."""
 
     name, pattern, log_pattern = "optimize", layout.OPTIMIZED, "{model}/optimize.log"
+    modules = (_BUILD,)
 
     def inputs(self) -> dict[str, Stage]:
         return {"exported": self.of(layout.EXPORTED)}

@@ -60,6 +60,10 @@ class Measurement(OfVariant):
         return self.runtime.session_imports
 
     @property
+    def modules(self) -> tuple[str, ...]:
+        return (self.runtime.module("run"),)
+
+    @property
     def gpus(self) -> int:
         return self.runtime.gpus(self.variant)
 
@@ -136,7 +140,7 @@ class Benchmark(Measurement):
     name, pattern = "benchmark", layout.BENCHMARK
     log_pattern = f"{{model}}/benchmark/{_POINT}.log"
     record = BenchmarkRecord
-    is_timed, imports = True, "arrays"
+    is_timed, imports, modules = True, "arrays", ("assay.measure.timing",)
 
     def swept(self) -> list[Settings]:
         return self.config.settings_of(self.variant)

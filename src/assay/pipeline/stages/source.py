@@ -19,6 +19,7 @@ class Download(Stage):
     """Fetch a model's files, or find them in its folder, and pin them."""
 
     name, pattern, log_pattern = "download", layout.SOURCE, "{model}/download.log"
+    modules = ("assay.checkpoint.pin",)
 
     @property
     def entry(self) -> Model:
@@ -77,7 +78,7 @@ class Reference(Stage):
     """Compute transformers' own logits on the parity text."""
 
     name, pattern, log_pattern = "reference", layout.REFERENCE, "{model}/reference.log"
-    imports, threads = "torch", None
+    imports, modules, threads = "torch", ("assay.reference",), None
 
     def inputs(self) -> dict[str, Stage]:
         return super().inputs() | {"texts": self.of(layout.TEXTS, purpose="parity")}

@@ -33,7 +33,7 @@ class Texts(Tokenizing):
 
     name, pattern, log_pattern = "texts", layout.TEXTS, "{model}/texts/{purpose}.log"
     unkeyed = ("graph", "weights")  # the build that writes a text follows from the source
-    is_shelved = True
+    is_shelved, modules = True, ("assay.measure.texts",)
 
     @property
     def section(self) -> Calibration | Parity:

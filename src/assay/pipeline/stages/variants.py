@@ -52,6 +52,7 @@ class OpenvinoTokenizer(Tokenizing):
 
     name, pattern = "openvino_tokenizer", layout.OPENVINO_TOKENIZER
     log_pattern = "{model}/openvino-tokenizer.log"
+    modules = ("assay.runtimes.openvino.tokenizer",)
 
     def settings(self) -> Any:
         return installed("openvino-genai")
@@ -139,6 +140,10 @@ class Build(OfVariant):
     @property
     def imports(self) -> Imports:
         return "torch" if self.variant.transform else "arrays"  # NNCF imports any that it finds
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return (self.runtime.module("build"),)
 
     @property
     def threads(self) -> int | None:

@@ -104,6 +104,10 @@ class Quantize(OfRecipe):
         return "torch" if self.calibrates else "arrays"
 
     @property
+    def modules(self) -> tuple[str, ...]:
+        return ("assay.quantize.gptq" if self.calibrates else "assay.quantize.rtn",)
+
+    @property
     def device(self) -> str:
         return self.config.calibration.device if self.calibrates else "cpu"
 
@@ -155,7 +159,7 @@ class GptqCheckpoint(Stage):
 
     name, pattern = "gptq_checkpoint", layout.CHECKPOINT
     log_pattern = "{model}/checkpoints/{recipe}.log"
-    carries_notes, imports = True, "tokenizer"
+    carries_notes = True
 
     def inputs(self) -> dict[str, Stage]:
         return super().inputs() | {"weights": self.of(layout.WEIGHTS)}

@@ -1,6 +1,7 @@
 """ONNX Runtime: export a portable graph, rewrite it, bind weights to it, run it."""
 
 from collections.abc import Collection, Iterator
+from importlib import import_module
 from typing import Annotated, Self
 
 from pydantic import Field
@@ -112,7 +113,7 @@ class OnnxRuntime(GraphRuntime):
             raise KeyProblem("runtime", f"{name} {reason}. Use openvino, or add portable: true.")
 
     def check_option(self, name: str, value: str) -> None:
-        self._module("run.loading").check_option(name, value)
+        import_module(self.module("run.loading")).check_option(name, value)
 
     def gpus(self, variant: OnnxVariant) -> int:
         return variant.ranks

@@ -1,6 +1,7 @@
 """OpenVINO: build a stateful model, and run it."""
 
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Annotated, Literal
 
 from assay.config import BITS, Settings
@@ -129,7 +130,7 @@ class OpenVino(GraphRuntime):
         yield from super().lacks(variant, can)
 
     def check_option(self, name: str, value: str) -> None:
-        self._module("run.compiler").check_option(name, value)
+        import_module(self.module("run.compiler")).check_option(name, value)
 
     def footprint(self, variant: OpenVinoVariant, chosen: Settings) -> Footprint:
         least = super().footprint(variant, chosen)
