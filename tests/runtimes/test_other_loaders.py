@@ -105,7 +105,12 @@ def optimum(folders, environment):
     return [[until_end(one, ids) for ids in both] for one, both in zip(folders, found, strict=True)]
 
 
-@pytest.fixture(params=["tiny", pytest.param("real", marks=pytest.mark.network)])
+@pytest.fixture(
+    params=[
+        pytest.param("tiny", marks=pytest.mark.slow),
+        pytest.param("real", marks=pytest.mark.network),
+    ]
+)
 def models(request, builds_of):
     """They have one tokenizer, and so share a process of optimum's."""
     if request.param == "real":
@@ -113,7 +118,6 @@ def models(request, builds_of):
     return [builds_of("tied"), builds_of("biased")]
 
 
-@pytest.mark.slow
 def test_optimum_gives_the_same_tokens_in_a_padded_batch(models):
     model = models[0]  # optimum-onnx ignores a Llama's head_dim, which the other sets
     exact = model.variant("onnxruntime", "fp32")
@@ -140,7 +144,6 @@ def test_genai_gives_the_same_tokens_in_a_batch_that_it_pads_on_the_right(builds
     assert until_end(folder, answers) == ours(folder)
 
 
-@pytest.mark.slow
 def test_optimum_intel(models):
     folders = [model.variant("openvino", "int4") for model in models]
     expected = [ours(folder, paged_attention=False) for folder in folders]

@@ -260,7 +260,9 @@ def convert_model(graph: Path, checkpoint: Checkpoint, spool: Spool, fp16: bool)
 
 
 def _bind(weight: ov.Output, matrix: Matrix) -> None:
-    for user in (entry.get_node() for entry in weight.get_target_inputs()):
+    # OpenVINO lists them by address, and the order decides the new nodes' names.
+    users = [entry.get_node() for entry in weight.get_target_inputs()]
+    for user in sorted(users, key=lambda node: node.get_instance_id()):
         if user.get_type_name() == "Gather":
             _redirect(user.output(0), matrix.rows(user.input_value(1)))
         elif user.get_type_name() == "Transpose":
