@@ -21,7 +21,7 @@ from assay.checkpoint import Checkpoint
 from assay.errors import AssayError
 from assay.model.architecture import Architecture, Attention, Block
 from assay.model.families import FINAL_NORM
-from assay.model.outline import Linear, Outline
+from assay.model.outline import Outline
 from assay.model.torch_device import settle_math, torch_device
 from assay.model.traced import TracedTensors
 from assay.model.traced.lazy_model import Streaming, lazy_model
@@ -143,8 +143,10 @@ class StreamedModel:
         with self._loaded(self._layers[index], self._architecture.layers[index].name):
             yield self._layers[index]
 
-    def projection(self, index: int, linear: Linear) -> nn.Module:
-        return self._part(index, linear.name)
+    def module(self, index: int, name: str) -> nn.Module:
+        """One of the layer's, by its path in the whole model."""
+        prefix = f"{self._architecture.layers[index].name}."
+        return self._layers[index].get_submodule(name.removeprefix(prefix))
 
     def quickly(self) -> AbstractContextManager[Any]:
         """Multiply in `quick_type`, which serves for calibration but not for an oracle."""
@@ -152,11 +154,11 @@ class StreamedModel:
         return torch.autocast(self.device.type, torch.bfloat16, is_narrow, cache_enabled=False)
 
     def block_input(self, index: int, block: Block, hidden: Tensor) -> Tensor:
-        return self._part(index, block.norm.removesuffix(".weight"))(hidden.to(self.device))
+        return self.module(index, block.norm.removesuffix(".weight"))(hidden.to(self.device))
 
     def block_output(self, index: int, block: Block, normed: Tensor) -> Tensor:
         """That of its last projection."""
-        module = self._part(index, block.name)
+        module = self.module(index, block.name)
         if block.attends:
             return module(normed, **self._bypasses[index].arguments)[0]
         return module(normed)
@@ -165,7 +167,7 @@ class StreamedModel:
         """What the block adds to the hidden state, given its output."""
         if block.after is None:
             return output
-        return self._part(index, block.after.removesuffix(".weight"))(output.float())
+        return self.module(index, block.after.removesuffix(".weight"))(output.float())
 
     def capped(self, logits: Tensor) -> Tensor:
         cap = self._architecture.logit_softcap
@@ -175,12 +177,6 @@ class StreamedModel:
         """Given the gradient at the `capped` logits, the one at the head's outputs."""
         cap = self._architecture.logit_softcap
         return gradient * (1 - (capped / cap).square()) if cap else gradient
-
-    @contextmanager
-    def inputs_of(self, index: int, linear: Linear) -> Iterator[list[Tensor]]:
-        seen: list[Tensor] = []
-        with self.projection(index, linear).register_forward_pre_hook(lambda _, x: seen.extend(x)):
-            yield seen
 
     def call(self, index: int, hidden: Tensor) -> Tensor:
         """No weight takes a gradient, so the call is recorded only if `hidden` does."""
@@ -213,10 +209,6 @@ class StreamedModel:
                 with torch.no_grad():
                     output = self._model(inputs_embeds=row.to(self.device), use_cache=False)
                 yield output.logits[0].cpu()
-
-    def _part(self, index: int, name: str) -> nn.Module:
-        prefix = f"{self._architecture.layers[index].name}."
-        return self._layers[index].get_submodule(name.removeprefix(prefix))
 
     def _load(self, module: nn.Module, prefix: str) -> None:
         state = {

@@ -14,7 +14,7 @@ from transformers import (
 
 from assay import AssayError, Options
 from assay.generate.sampling import choose, processed, sample, write_samples
-from assay.sources.built_in_texts import CALIBRATION, PARITY, Chat
+from assay.sources.built_in_texts import CALIBRATION, PARITY, UserMessage
 
 from builds import load
 
@@ -96,7 +96,7 @@ def test_a_row_that_ends_goes_on_with_a_prompt(builds):
 def test_the_prompts_are_disjoint_and_diverse_from_the_start():
     assert len({*CALIBRATION, *PARITY}) == len(CALIBRATION) + len(PARITY)
     for prompts in (CALIBRATION[:5], PARITY[:5]):
-        plain = [prompt for prompt in prompts if not isinstance(prompt, Chat)]
+        plain = [prompt for prompt in prompts if not isinstance(prompt, UserMessage)]
         assert len(plain) < len(prompts)
         assert any(not prompt.isascii() for prompt in plain)
         assert any("def " in prompt for prompt in plain)

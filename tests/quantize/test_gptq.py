@@ -10,7 +10,7 @@ from assay.errors import AssayError
 from assay.quantize.gptq.solver import (
     Drift,
     Hessian,
-    Sweep,
+    InputSweep,
     balancing,
     correction,
     damped,
@@ -40,7 +40,7 @@ def correlated(count, width):
 
 
 def plan_for(x, scheme=INT4):
-    return Sweep.of(damped(x.T @ x), scheme)
+    return InputSweep.of(damped(x.T @ x), scheme)
 
 
 def error(quantized, weight):

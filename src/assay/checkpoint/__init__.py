@@ -15,7 +15,7 @@ from assay.checkpoint.gptq_awq import SUFFIXES, PackedMatrix
 from assay.checkpoint.weight_map import Location, weight_map
 from assay.errors import AssayError
 from assay.model import read_outline
-from assay.model.architecture import Architecture, as_architecture
+from assay.model.architecture import Architecture
 from assay.model.families import CONVERTED_FROM, HEAD
 from assay.model.outline import Linear, Traced, bands
 from assay.model.traced import WEIGHT_MAP, TracedTensors
@@ -44,7 +44,7 @@ class Checkpoint:
         self._tensors = tensors or (
             TracedTensors(folder) if traced and (folder / WEIGHT_MAP).exists() else Tensors(folder)
         )
-        self._weight_map = {} if traced else weight_map(self.architecture, self._tensors)
+        self._weight_map = weight_map(self.outline, self._tensors)
         self._bands = {
             table.weight: names
             for table in self.outline.tables
@@ -62,16 +62,21 @@ class Checkpoint:
                 f"{self._tensors.folder} has GPTQ or AWQ settings but no packed weights of that "
                 "kind. Use the config that belongs to these weights, or their float original."
             )
-        for name, shape in self.outline.shapes.items():
+        for name, location in self._weight_map.items():
             if not (self.is_quantized(name) or name in self.packed or name in self._bands):
-                location = self._weight_map.get(name, Location(name, shape, slice(None)))
                 if name == f"{HEAD}.weight" and location.name not in self._tensors:
                     raise no_head(self._tensors.folder, location.name)
                 self._tensors.require(location.name, location.shape)
 
     @property
     def architecture(self) -> Architecture:
-        return as_architecture(self.outline)
+        """For what needs the layers themselves. `outline.can` says beforehand if that applies."""
+        if not isinstance(self.outline, Architecture):
+            raise AssayError(
+                f"model_type {self.outline.model_type!r} is traced, and this needs a family that "
+                "is built directly. Leave this model out of it."
+            )
+        return self.outline
 
     @property
     def suits_transformers(self) -> bool:
@@ -83,9 +88,7 @@ class Checkpoint:
     @property
     def unused(self) -> list[str]:
         """The stored tensors that no layer reads, of a float, GPTQ or AWQ checkpoint."""
-        stored = {
-            n: self._weight_map[n].name if n in self._weight_map else n for n in self.outline.shapes
-        }
+        stored = {name: location.name for name, location in self._weight_map.items()}
         used = {*stored.values(), f"{HEAD}.weight"}  # a tied head has been compared
         for name in self.packed:  # auto-gptq's bias has been found to be zero
             used |= {stored[name].removesuffix("weight") + part for part in (*SUFFIXES, "bias")}
@@ -143,10 +146,8 @@ class Checkpoint:
         return joined
 
     def _packed(self, matrix: Linear) -> PackedMatrix | None:
-        rows = slice(None)
-        if location := self._weight_map.get(matrix.weight):
-            name, rows = location.name.removesuffix(".weight"), location.rows
-            matrix = replace(matrix, name=name, outputs=location.shape[0])
+        stored = self._weight_map[matrix.weight]
+        matrix = replace(matrix, name=stored.name.removesuffix(".weight"), outputs=stored.shape[0])
         if f"{matrix.name}.qweight" not in self._tensors:
             return None
         if self.packing is None:
@@ -154,7 +155,7 @@ class Checkpoint:
                 f"{self._tensors.folder}: {matrix.name} is packed, but there are no quantization "
                 f"settings. Put the checkpoint's {SETTINGS} beside it."
             )
-        return PackedMatrix(self._tensors, matrix, self.packing, rows)
+        return PackedMatrix(self._tensors, matrix, self.packing, stored.rows)
 
     def _find_tied_table(self) -> None:
         """A file may hold it under the embedding's name, the head's, or both."""

@@ -106,9 +106,8 @@ class _Adapter:
             if found := _FACTOR.fullmatch(name):
                 self.factors[found["module"]][found["own"]] = key
             else:
-                (self.copies if self._is_copy(name) else self.wholes)[
-                    _PEFT_WRAPPERS.sub("", name)
-                ] = key
+                kind = self.copies if self._is_copy(name) else self.wholes
+                kind[_PEFT_WRAPPERS.sub("", name)] = key
         if not (self.factors or self.copies):
             raise AssayError(
                 f"{self.source}: {part.adapter} holds no adapter for a text model's layers. "
@@ -236,9 +235,8 @@ class _Merged(Tensors):
                 name = f"{found[path]}.{leaf}"
                 self._check_shape(name, key)
                 is_shared = is_tied and name in pair and kind is adapter.wholes
-                self._holders |= dict.fromkeys(
-                    pair if is_shared else [name], (adapter.tensors, key)
-                )
+                for replaced in pair if is_shared else [name]:
+                    self._holders[replaced] = adapter.tensors, key
                 copied |= {found[path]} if kind is adapter.copies else set()
         self.is_tied = is_tied and self._settle_tie(copied)
         self.shapes = {name: of.shapes[key] for name, (of, key) in self._holders.items()}

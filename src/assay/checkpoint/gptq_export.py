@@ -70,6 +70,6 @@ def write_gptq_checkpoint(source: Path, weights: Path, output: Path) -> None:
         settings |= {"dynamic": exceptions} if exceptions else {}
         config = read_json(source / "config.json") | {IN_CONFIG: settings}
         config |= dict.fromkeys(("dtype", "torch_dtype"), "float16")
-        for name, content in (("config.json", config), (SETTINGS, settings)):
-            write_json(folder / name, content)
+        write_json(folder / "config.json", config)
+        write_json(folder / SETTINGS, settings)
         TokenIds.read(source, architecture.vocabulary, load_tokenizer(source)).write(folder)

@@ -18,7 +18,7 @@ from assay.artifact import BASE_CARD, CARD, LICENCES
 from assay.checkpoint import Checkpoint, CheckpointWriter, has_own_head
 from assay.checkpoint.weight_map import Renamed, notable, text_tensors
 from assay.config import Model
-from assay.model import check_config, foreseen, read_outline
+from assay.model import check_config, is_traced, read_outline
 from assay.model.configuration import TIED, is_wrapper, text_config
 from assay.model.families import EMBEDDING, FAMILIES, ORIGINALS, translated
 from assay.progress import note, track, warn
@@ -72,7 +72,7 @@ _TEXT_AS_PARTS = (
 def download(model: Model, output: Path) -> None:
     note(f"fetching {model.source}")
     *adapters, base = parts = _fetch(model)
-    found, traced = base.folder, foreseen(base.folder) is None
+    found, traced = base.folder, is_traced(base.folder)
     is_original = text_config(found)["model_type"] in ORIGINALS
     own_code = model.trust_remote_code and not is_original
     manifest = SourceManifest(
@@ -121,7 +121,7 @@ def _fetch(model: Model) -> list[Part]:
 
         parts = (source := Source(model)).parts
     check_config(found := parts[-1].folder)
-    if foreseen(found) is None:
+    if is_traced(found):
         from assay.model.traced.probe import check_type
 
         check_type(found, model.trust_remote_code)

@@ -12,6 +12,7 @@ from assay.errors import AssayError
 from assay.model.architecture import Architecture
 from assay.model.configuration import is_wrapper, text_name
 from assay.model.families import EMBEDDING, HEAD, ORIGINALS
+from assay.model.outline import Outline
 from assay.sources.tensors import Tensors
 
 # What torch.compile, DDP, FSDP, activation checkpointing and peft add to a module's name.
@@ -37,12 +38,15 @@ class Location:
     rows: slice
 
 
-def weight_map(architecture: Architecture, stored: Container[str]) -> dict[str, Location]:
+def weight_map(outline: Outline, stored: Container[str]) -> dict[str, Location]:
     """A packed matrix's location is that of the weight that it stands for."""
-    modules = {name: tuple(p.name for p in parts) for name, parts in architecture.fused.items()}
-    if original := ORIGINALS.get(architecture.converted_from or ""):
-        modules |= original.modules(len(architecture.layers))
-    shapes, found = architecture.shapes, {}
+    shapes = outline.shapes
+    found = {name: Location(name, shape, slice(None)) for name, shape in shapes.items()}
+    if not isinstance(outline, Architecture):
+        return found
+    modules = {name: tuple(p.name for p in parts) for name, parts in outline.fused.items()}
+    if original := ORIGINALS.get(outline.converted_from or ""):
+        modules |= original.modules(len(outline.layers))
     for module, parts in modules.items():
         if f"{module}.weight" not in stored and f"{module}.qweight" not in stored:
             continue

@@ -15,7 +15,7 @@ from assay.model.outline import check_context, check_vocabulary
 from assay.progress import note
 from assay.records import PromptLines, PromptsManifest
 from assay.runtimes.onnx.build import open_sampler
-from assay.sources.built_in_texts import PASSAGES, PROMPTS, Chat
+from assay.sources.built_in_texts import PASSAGES, PROMPTS, UserMessage
 from assay.sources.documents import Document, parse_address, read_documents
 from assay.sources.samples import save_texts
 from assay.sources.token_ids import TokenIds
@@ -49,8 +49,8 @@ def sample_texts(
     save_texts(source, tokenizer, rows, {"text": "built-in"}, output)
 
 
-def _encode(tokenizer: Any, prompt: str | Chat) -> list[int]:
-    if not isinstance(prompt, Chat):
+def _encode(tokenizer: Any, prompt: str | UserMessage) -> list[int]:
+    if not isinstance(prompt, UserMessage):
         return tokenizer(prompt)["input_ids"]
     if not tokenizer.chat_template:
         return tokenizer(f"Question: {prompt.message}\nAnswer:")["input_ids"]

@@ -23,23 +23,18 @@ _INNER_KEYS = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim
 
 
 def is_traced(folder: Path) -> bool:
-    """Of a source, or of a folder that was made from one."""
-    return _is_traced(read_json(folder / "config.json"))
-
-
-def _is_traced(config: Keys) -> bool:
-    kind = config.get("model_type")
+    kind = text_config(folder).get("model_type")
     return isinstance(kind, str) and kind not in FAMILIES and kind not in ORIGINALS
 
 
 def foreseen(folder: Path) -> Architecture | None:
     """What a model's source will be, from the config that it comes with. None if it is traced."""
-    return None if _is_traced(text_config(folder)) else read_architecture(folder)
+    return None if is_traced(folder) else read_architecture(folder)
 
 
 def abilities_of(folder: Path) -> Abilities:
     """`Outline.can`, from the config that a model comes with."""
-    return (Traced if _is_traced(text_config(folder)) else Architecture).can
+    return (Traced if is_traced(folder) else Architecture).can
 
 
 def read_outline(folder: Path) -> Outline:
@@ -51,7 +46,7 @@ def read_outline(folder: Path) -> Outline:
 
 def check_config(folder: Path) -> None:
     """Refuse a model for what its config alone shows."""
-    if not _is_traced(text_config(folder)):
+    if not is_traced(folder):
         read_packing(folder)
         read_architecture(folder)
         return

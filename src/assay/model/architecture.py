@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, fields
 
-from assay.errors import AssayError
 from assay.model.families import Family
 from assay.model.outline import PARTS, Abilities, Caches, Linear, Outline
 from assay.model.rotary import Rotary
@@ -126,13 +125,3 @@ class Architecture(Outline):
             if linear.has_bias:
                 shapes[linear.bias] = (linear.outputs,)
         return shapes
-
-
-def as_architecture(outline: Outline) -> Architecture:
-    """For what needs the layers themselves. `outline.can` says beforehand whether that applies."""
-    if not isinstance(outline, Architecture):
-        raise AssayError(
-            f"model_type {outline.model_type!r} is traced, and this needs a family that "
-            "is built directly. Leave this model out of it."
-        )
-    return outline

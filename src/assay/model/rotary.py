@@ -2,7 +2,7 @@
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from assay.errors import AssayError
@@ -55,8 +55,7 @@ def read_rotary(config: Keys, family: Family, head_dim: int, slides: bool) -> Ro
     rope[_ORIGINAL] = config.get(_ORIGINAL) or rope.get(_ORIGINAL) or context
     if kind in ("yarn", "longrope") and rope.get("factor") is None:
         rope["factor"] = context / rope[_ORIGINAL]
-    scaled = _SCALINGS[kind](plain, rope)
-    return Rotary(scaled.frequencies, scaled.thresholds, scaled.amplitude, family.interleaved)
+    return replace(_SCALINGS[kind](plain, rope), interleaved=family.interleaved)
 
 
 def with_growing_base(base: float, width: int, trained: int, context: int) -> Rotary:

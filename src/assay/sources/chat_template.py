@@ -47,13 +47,9 @@ class ControlTokens:
         # Those that are in the base vocabulary alone, and so are found by the tokenizer's model.
         self._pieces = {piece: number for piece, number in pieces if _MARKUP.fullmatch(piece)}
         self._ids |= self._pieces
-        longest_first = sorted(self._ids, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.names = sorted(self._ids, key=len, reverse=True)  # so that the longest one matches
+        self._pattern = re.compile("|".join(map(re.escape, self.names)) or "(?!)")
         self._models: dict[tuple[str, ...], Any] = {}
-
-    @property
-    def names(self) -> Iterable[str]:
-        return self._ids.keys()
 
     def find(self, text: str) -> list[Span]:
         return [match.span() for match in self._pattern.finditer(text)]

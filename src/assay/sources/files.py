@@ -51,7 +51,11 @@ def is_pickled(name: str) -> bool:
 
 
 def entries(folder: Path) -> list[str]:
-    return [*ENTRIES[:2], *_auto_gptq_names(folder), *ENTRIES[2:]]
+    """auto-gptq names its one file as its settings say, or else after its bits and groups."""
+    if (packing := read_packing(folder)) is None:
+        return list(ENTRIES)
+    stems = [packing.file_stem, f"gptq_model-{packing.bits}bit-{packing.group_size}g"]
+    return [*ENTRIES[:2], *(f"{stem}.safetensors" for stem in stems if stem), *ENTRIES[2:]]
 
 
 def find_entry(folder: Path) -> str:
@@ -76,15 +80,6 @@ def weight_files(folder: Path) -> list[str]:
         if Path(name).suffix != suffix:
             raise AssayError(f"{index} names {name!r}, which is no {suffix} file. Repair it.")
     return names
-
-
-def _auto_gptq_names(folder: Path) -> list[str]:
-    """auto-gptq names its one file as its settings say, or else after its bits and groups."""
-    packing = read_packing(folder)
-    if packing is None:
-        return []
-    stems = [packing.file_stem, f"gptq_model-{packing.bits}bit-{packing.group_size}g"]
-    return [f"{stem}.safetensors" for stem in stems if stem]
 
 
 def runs_own_code(folder: Path) -> bool:

@@ -29,9 +29,7 @@ class Tensors:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         self._files: dict[str, Path] = {}
-        self._held: dict[
-            Path, _SafeFile | _PickledFile
-        ] = {}  # the last file that had to be read whole
+        self._held: dict[Path, _SafeFile | _PickledFile] = {}  # the last that was read whole
         for path in map(folder.joinpath, files or weight_files(folder)):
             file = _open(path)
             self._files |= dict.fromkeys(file.shapes, path)

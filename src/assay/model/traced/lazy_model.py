@@ -32,6 +32,7 @@ _WINDOWED = "DynamicSlidingWindowLayer"
 _KNOWN = {"DynamicLayer", _WINDOWED, "DummyLayer"}
 _KNOWN |= {"LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer"}
 _STATES = ("conv", "recurrent")
+_CACHE_NAMES = ("cache", "cache_params")  # which some models have for past_key_values
 
 
 def lazy_model(folder: Path, own_code: bool, fused_attention: bool = False) -> Any:
@@ -166,10 +167,7 @@ class Caller:
     def __init__(self, model: Any, attends: bool = True) -> None:
         self._attends = attends  # if no layer does, its mask covers only the new tokens
         self._takes = set(signature(model.forward).parameters)
-        # transformers 5 has had several names for it.
-        self._cache = next(
-            filter(self._takes.__contains__, ("cache", "cache_params")), "past_key_values"
-        )
+        self.cache_name = next((n for n in _CACHE_NAMES if n in self._takes), "past_key_values")
 
     def arguments(
         self, tokens: Tensor, mask: Tensor, positions: Tensor, cache: Any, keep: int = 0
@@ -177,12 +175,9 @@ class Caller:
         """A model that cannot `keep` only the last logits gives all."""
         mask = mask if self._attends else mask[:, -tokens.shape[1] :]
         optional = {"position_ids": positions, "logits_to_keep": keep}
-        needed = {"input_ids": tokens, "attention_mask": mask, self._cache: cache}
+        needed = {"input_ids": tokens, "attention_mask": mask, self.cache_name: cache}
         taken = {name: value for name, value in optional.items() if name in self._takes}
         return needed | taken | {"use_cache": True}
-
-    def cache_in(self, output: Any) -> Any:
-        return getattr(output, self._cache, None)
 
 
 def is_known(cache: Any) -> bool:

@@ -148,7 +148,7 @@ def _observe(model: Any) -> _Observed:
             "Repair it, or use another model."
         ) from None
     *earlier, last = (output.logits[0] - output.logits[1]).float().abs().amax(dim=1).tolist()
-    cache = caller.cache_in(output)
+    cache: Any = getattr(output, caller.cache_name, None)
     # In 16 bits, rounding alone can tell the rows apart. Parity would still show the fault.
     if max(earlier) > last / 100 and (model.dtype == torch.float32 or not is_known(cache)):
         raise not_causal(f"{name}, which lets a token see later ones,")

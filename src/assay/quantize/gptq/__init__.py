@@ -4,9 +4,9 @@ The float model and the quantized one go through the text side by side. So a pro
 for the errors of those before it, as far as its inputs show them.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from assay.quantize.gptq.sensitivity import Survey, attended
 from assay.quantize.gptq.solver import (
     Drift,
     Hessian,
-    Sweep,
+    InputSweep,
     balancing,
     correction,
     damped,
@@ -122,20 +122,20 @@ class _Calibration:
         hessian = Hessian(last.inputs, model.device)
         drift = Drift(last.outputs, last.inputs, model.device)
         kept = torch.empty(*self._float.shape[:2], last.inputs, dtype=model.quick_type)
-        inputs = chunks(kept)
+        inputs, projection = chunks(kept), model.module(index, last.name)
+        seen: list[Tensor] = []
         for (theirs, ours), stored in zip(self._pairs(), inputs, strict=True):
-            with model.quickly(), model.inputs_of(index, last) as seen:
+            with model.quickly(), projection.register_forward_pre_hook(lambda _, x: seen.extend(x)):
                 output = model.block_output(index, block, model.block_input(index, block, ours))
-            stored.copy_(seen[0])
+            stored.copy_(x := seen.pop())
             # What follows sees the state through a norm, so an error counts relative to its size.
             size = torch.linalg.vector_norm(theirs, dim=-1, keepdim=True).to(model.device) + 1e-6
-            gap = (
-                (theirs - ours).to(model.device).sub_(model.added(index, block, output)).div_(size)
-            )
+            gap = (theirs - ours).to(model.device)
+            gap.sub_(model.added(index, block, output)).div_(size)
             if block.after:
                 gap *= self._undoing(block.after).to(model.device)
                 size = size * (output.float().square().mean(-1, keepdim=True).sqrt() + 1e-6)
-            x = seen[0] / size.to(model.quick_type)
+            x = x / size.to(model.quick_type)
             hessian.add(x)
             drift.add(gap.to(x.dtype), x)
         whole = damped(hessian.whole())
@@ -146,7 +146,7 @@ class _Calibration:
         done = self._round(index, [last], [weight], whole, factors)
         for (_, ours), x in zip(self._pairs(), inputs, strict=True):
             with model.quickly():
-                output = model.projection(index, last)(x.to(model.device))
+                output = projection(x.to(model.device))
             ours += model.added(index, block, output).cpu()
         return done, torch.empty(block.firsts[-1].outputs).index_copy_(0, sources, factors)
 
@@ -159,7 +159,7 @@ class _Calibration:
         factors: Tensor,
     ) -> dict[str, Stored]:
         """The loaded layer gets the results too, with the factors taken out again."""
-        sweep = functools.cache(functools.partial(Sweep.of, hessian / factors / factors[:, None]))
+        sweep = cache(partial(InputSweep.of, hessian / factors / factors[:, None]))
         done: dict[str, Stored] = {}
         for linear, weight in zip(linears, weights, strict=True):
             scheme, heads = self._schemes[linear], self._survey.heads.get(linear)
@@ -212,7 +212,7 @@ class _Calibration:
         return zip(chunks(self._float), chunks(self._quantized), strict=True)
 
     def _weight(self, index: int, linear: Linear) -> Tensor:
-        return self.model.projection(index, linear).get_parameter("weight")
+        return self.model.module(index, linear.name).get_parameter("weight")
 
 
 def _sources_of(last: Linear, maker: Linear, head_dim: int) -> Tensor:

@@ -121,7 +121,7 @@ class Gradients:
 
         with model.layer(index), ExitStack() as hooks:
             for linear in layer.linears:
-                projection = model.projection(index, linear)
+                projection = model.module(index, linear.name)
                 hooks.enter_context(projection.register_forward_hook(partial(watch, linear)))
             for x, part in zip(chunks(inputs), chunks(gradient), strict=True):
                 with model.quickly():

@@ -142,7 +142,7 @@ def balancing(weights: Iterable[Tensor], root: Tensor, sources: Tensor | None = 
 
 
 @dataclass(frozen=True)
-class Sweep:
+class InputSweep:
     """The order of the inputs, and how each one's error spreads to the later ones."""
 
     scheme: Scheme
@@ -167,13 +167,13 @@ class Sweep:
         return cls(scheme, groups, list(map(len, parts)), order, root / pivots[:, None], pivots**-2)
 
 
-def gptq(weight: Tensor, sweep: Sweep) -> QuantizedWeight:
+def gptq(weight: Tensor, sweep: InputSweep) -> QuantizedWeight:
     """Quantize `[outputs, inputs]`."""
     passes = weight.tensor_split(-(-len(weight) // _OUTPUTS_PER_PASS))
     return QuantizedWeight.stack([_round_in_order(rows, sweep) for rows in passes])
 
 
-def gptq_by_head(weight: Tensor, sweep: Sweep, output_hessians: Tensor) -> QuantizedWeight:
+def gptq_by_head(weight: Tensor, sweep: InputSweep, output_hessians: Tensor) -> QuantizedWeight:
     """Also let a head's later outputs make up for its earlier ones.
 
     `output_hessians` is `[heads, width, width]`: what an error in each head's outputs costs.
@@ -201,12 +201,12 @@ def gptq_with_factors(weight: Tensor, hessian: Tensor, scheme: Scheme) -> Quanti
     """For the embedding and the head, which keep their factors for the runtime to apply."""
     strips = torch.split(weight, _ROWS_PER_STRIP)
     factors = balancing(strips, inverse_root(hessian))
-    sweep = Sweep.of(hessian / factors / factors[:, None], scheme)
+    sweep = InputSweep.of(hessian / factors / factors[:, None], scheme)
     scaled = QuantizedWeight.stack([gptq(strip * factors, sweep) for strip in strips])
     return replace(scaled, factors=(1 / factors).numpy())
 
 
-def _round_in_order(weight: Tensor, sweep: Sweep) -> QuantizedWeight:
+def _round_in_order(weight: Tensor, sweep: InputSweep) -> QuantizedWeight:
     # Everything is [inputs or groups, outputs] here, so that each step reads contiguous memory.
     pending = weight.T.contiguous()[sweep.order]
     scales, zero_points = torch.empty(2, len(sweep.groups), len(weight))
