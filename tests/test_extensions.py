@@ -82,8 +82,8 @@ def test_both_are_built_verified_timed_and_reported(installed, builds, tmp_path,
         inputs = builds.inputs(variant, tmp_path / "weights")
         runtime_named(variant.runtime).build(variant, inputs, folder)
         check_parity(folder, builds.reference(), "cpu", 1, subject.settings, subject.parity)
-        limits = config.limits_of(variant)
-        write_card(folder, [subject.parity], {subject.settings.id: limits}, subject.card)
+        limits = config.limits_of(variant, subject.settings, "m")
+        write_card(folder, [subject.parity], {subject.settings.id: limits}, tmp_path / "card.md")
         point = Point(device="cpu", **GRID)
         trial = Trial(variant=folder, point=point, cores=1, settings=subject.settings)
         benchmark(trial, subject.benchmark(1, 4))
@@ -112,7 +112,7 @@ def test_their_keys_and_limits_join_the_config(installed):
     toy, onnx, usual = config.variants.values()
     assert toy.resolved == {"runtime": "toy", "precision": "int8", "type": "float64"}
     assert toy.recipe.name == onnx.recipe.name != usual.recipe.name == "clip-int8"
-    assert [config.limits_of(one).path_kl for one in (toy, onnx)] == [1e-8, 0.02]
+    assert [config.limits_of(one, Settings(), "m").path_kl for one in (toy, onnx)] == [1e-8, 0.02]
     keys = json_schema()["$defs"]["Variant"]["properties"]
     assert {"type", "deviations"} <= keys.keys()
     assert "toy" in keys["runtime"]["enum"]

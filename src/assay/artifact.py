@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from importlib import metadata
 from pathlib import Path
@@ -60,11 +60,8 @@ def made_by(folder: Path) -> str:
 @contextmanager
 def create(folder: Path, manifest: Manifest, libraries: Iterable[str] = ()) -> Iterator[Path]:
     """Yield an empty folder to fill, which becomes `folder`. `manifest` may change till then."""
-    partial = partial_of(folder)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
     manifest.versions = versions(libraries)
-    try:
+    with _temporary(partial_of(folder)) as partial:
         yield partial
         manifest.files = {
             path.name: FileDigest(bytes=path.stat().st_size, sha256=sha256(path))
@@ -74,14 +71,16 @@ def create(folder: Path, manifest: Manifest, libraries: Iterable[str] = ()) -> I
         manifest.write(partial)
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+def scratch(output: Path) -> AbstractContextManager[Path]:
+    """A folder beside `output`."""
+    return _temporary(output.with_name(f".{output.name}.scratch"))
 
 
 @contextmanager
-def scratch(output: Path) -> Iterator[Path]:
-    """A folder beside `output`. Its name is fixed, so the next try clears what a kill has left."""
-    folder = output.with_name(f".{output.name}.scratch")
+def _temporary(folder: Path) -> Iterator[Path]:
+    """Its name is fixed, so the next try clears what a kill has left."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     try:

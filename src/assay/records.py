@@ -29,9 +29,7 @@ REBUILD = "Run the workflow again, which rebuilds it."
 class Fields(BaseModel):
     """A JSON object. A field that defaults to None is left out while it is None."""
 
-    model_config = ConfigDict(
-        extra="allow", validate_assignment=True, defer_build=True, protected_namespaces=()
-    )
+    model_config = ConfigDict(extra="allow", validate_assignment=True, defer_build=True)
 
     @model_serializer(mode="wrap")
     def _without_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -96,8 +94,6 @@ class Origin(TypedDict):
 
 
 class ModelRecord(Record):
-    """Something that was made from one model."""
-
     kind: str
     source: str
     revision: str | None  # a local model has none

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from assay.config import json_schema
+from assay.config import Settings, json_schema
 from assay.config.loading import load_config
 from assay.errors import AssayError
 
@@ -114,7 +114,7 @@ def test_a_variants_limits_lie_over_the_configs_and_the_defaults(load):
     config = load(
         int4("limits: {kl_mean: 2}") + "parity: {limits: {int4: {kl_mean: 1, kl_p99: 3}}}"
     )
-    limits = config.limits_of(config.variants["v"])
+    limits = config.limits_of(config.variants["v"], Settings(), "m")
     assert (limits.kl_mean, limits.kl_p99, limits.path_kl) == (2, 3, 0.02)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from assay.config import Config, Variant
+from assay.config import Config, Settings, Variant
 
 ONNX, OPENVINO = {"runtime": "onnxruntime"}, {"runtime": "openvino"}
 USUAL = {"bits": 4, "group_size": None, "symmetric": False}
@@ -70,6 +70,6 @@ def test_limits_allow_for_the_coarsest_weights():
     config = Config(
         models={"f": "a/b", "m": {"source": "a/c", "reference": "f"}}, variants=variants
     )
-    own, carried = (config.limits_of(config.variants["float"], model=model) for model in "fm")
+    own, carried = (config.limits_of(config.variants["float"], Settings(), model) for model in "fm")
     assert (own.kl_mean, carried.kl_mean, carried.path_kl) == (1e-8, 0.6, 1e-8)
-    assert config.limits_of(config.variants["mixed"]).kl_mean == 0.6
+    assert config.limits_of(config.variants["mixed"], Settings(), "f").kl_mean == 0.6

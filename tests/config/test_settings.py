@@ -34,7 +34,7 @@ def test_limits_follow_the_coarsest_precision_in_use(tmp_path):
     swept = "settings: {cache_precision: [fp32, fp16, int4]}"
     config = load(tmp_path, f"runtime: openvino, precision: fp32, {swept}")
     variant = config.variants["v"]
-    limits = [config.limits_of(variant, one).kl_mean for one in config.settings_of(variant)]
+    limits = [config.limits_of(variant, one, "a").kl_mean for one in config.settings_of(variant)]
     assert limits == [1e-8, 1e-3, 0.6]
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from assay.config import Config
+from assay.config import Config, Settings
 from assay.report.rows import breaches
 
 from builds import BUILT, Builds
@@ -14,7 +14,7 @@ from tiny import shared, write_model
 def judged(figures, precision="int4", runtime="onnxruntime", model="m"):
     models = {"m": "a/b", "packed": {"source": "a/c", "reference": "m"}}
     config = Config(models=models, variants={"v": {"runtime": runtime, "precision": precision}})
-    return breaches(quality(**figures), config.limits_of(config.variants["v"], None, model))
+    return breaches(quality(**figures), config.limits_of(config.variants["v"], Settings(), model))
 
 
 @pytest.mark.parametrize("model", ["m", "packed"])

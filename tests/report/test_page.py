@@ -41,7 +41,7 @@ FLAGS = (
 class Browser(webdriver.Chrome):
     def show(self, config, failures=None, width=1280, scripts=True):
         page = Path("report.html").resolve()
-        write_page(config, page, failures)
+        write_page(config, page, failures or {})
         size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
         self.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
         self.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": not scripts})

@@ -2,7 +2,7 @@ import pytest
 
 from assay.report import number, percent, series
 from assay.report.grid import subjects
-from assay.report.ranking import advise, contests, frontier, judge
+from assay.report.ranking import advise, contests, frontier
 from assay.report.rows import report_rows
 from assay.report.terminal import short_version
 
@@ -58,7 +58,7 @@ def test_a_variant_over_its_own_limit_wins_nothing(sweep):
 def test_a_failed_check_wins_nothing(sweep):
     config = sweep({"unchecked": {"rate": 99.0}, "plain": {}})
     failures = {subjects(config)[0].parity: "it broke"}
-    assert names(judge(only(config, failures)).fastest) == ["plain"]
+    assert names(only(config, failures).fastest) == ["plain"]
 
 
 @pytest.mark.parametrize(
@@ -67,15 +67,15 @@ def test_a_failed_check_wins_nothing(sweep):
 )
 def test_speeds_tie_within_five_percent_or_their_spread(sweep, rate, spread, expected):
     config = sweep({"b": {"rate": rate, "spread": spread}, "a": {"rate": 100.0, "spread": spread}})
-    assert names(judge(only(config)).fastest) == expected
+    assert names(only(config).fastest) == expected
 
 
 def test_the_ties_are_those_of_the_winner(sweep):
     noisy = {"rate": 100.0, "spread": 0.5, "size": 100.0, "kl": 0.4}
     steady, slow = {"rate": 97.0, "size": 104.0}, {"rate": 77.0, "size": 108.0}
-    verdict = judge(only(sweep({"noisy": noisy, "steady": steady, "slow": slow})))
-    assert names(verdict.fastest) == ["steady", "noisy"]
-    assert names(verdict.smallest) == ["steady", "noisy", "slow"]
+    contest = only(sweep({"noisy": noisy, "steady": steady, "slow": slow}))
+    assert names(contest.fastest) == ["steady", "noisy"]
+    assert names(contest.smallest) == ["steady", "noisy", "slow"]
 
 
 def test_a_tie_goes_to_the_one_that_loses_least(sweep):
@@ -125,7 +125,7 @@ def test_other_winners_at_other_points_and_on_the_first_token(sweep):
 def test_speed_is_judged_where_the_contenders_all_ran(sweep):
     gappy = {"rate": lambda _, batch, sequence: None if sequence == 8 else 90.0}
     contest = only(sweep({"whole": {}, "gappy": gappy}, sequence=(8, 16, 32)))
-    assert (contest.point, names(judge(contest).fastest)) == ((1, 16), ["gappy"])
+    assert (contest.point, names(contest.fastest)) == ((1, 16), ["gappy"])
 
 
 def test_the_smallest_need_not_have_run_at_the_point(sweep):
@@ -141,8 +141,8 @@ def test_the_smallest_need_not_have_run_at_the_point(sweep):
 def test_a_sweep_is_named_by_its_settings_and_does_not_tie_with_itself_in_size(sweep):
     swept = {"settings": {"threads": [1, 2]}, "rate": lambda s, *_: 30.0 * s.settings.threads}
     config = sweep({"torch": TORCH | swept | {"size": 400.0}, "v": swept})
-    verdict = judge(only(config))
-    assert names(verdict.smallest) == ["v (threads-2)"]
+    contest = only(config)
+    assert names(contest.smallest) == ["v (threads-2)"]
     assert list(advise(only(config)).picks[1].comparisons) == ["torch (threads-2)"]
 
 

@@ -8,7 +8,7 @@ from assay.artifact import write_csv
 from assay.config import Limits
 from assay.records import FailedRecord
 from assay.report.grid import subjects
-from assay.report.rows import BadRow, bad_rows, breaches
+from assay.report.rows import breaches, report_rows, summary_rows
 from assay.report.tables import columns, write_report, write_summary
 
 from sweeps import TORCH, quality
@@ -40,7 +40,7 @@ def report(sweep):
 
 def test_the_columns_keep_their_names_and_order(report, sweep):
     assert list(report()) == SUMMARY.replace("status reason", PER_POINT).split()
-    write_summary(sweep({"a": {}}), Path("summary.csv"))
+    write_summary(sweep({"a": {}}), Path("summary.csv"), {})
     assert Path("summary.csv").read_text().splitlines()[0].split(",") == SUMMARY.split()
 
 
@@ -74,18 +74,18 @@ def test_a_skipped_point_does_not_hide_a_breach(report):
     assert row["reason"].endswith("; past the context")
 
 
-def test_the_bad_rows_are_those_that_failed_or_are_over_a_limit(sweep):
+def test_a_failed_or_damaged_timing_fails_its_row_of_the_report_alone(sweep):
     lossy = {"kl": 2.0, "settings": {"threads": 1}}
     config = sweep({"lossy": lossy, "skipped": {"rate": None}, "failed": {}, "damaged": {}})
     *_, failed, damaged = subjects(config)
     FailedRecord(error="it broke").write(failed.benchmark(1, 8))
     damaged.benchmark(1, 8).write_text('{"format_version": 1}')
-    over = "lossy of m on cpu with threads-1: kl_mean 2 is over its limit of 0.6"
-    assert bad_rows(config, {}, with_grid=False) == [BadRow("over_limit", over)]
-    rows = bad_rows(config, {}, with_grid=True)
-    assert [row.status for row in rows] == ["over_limit", "error", "error"]
-    assert rows[1].line == "failed of m on cpu at batch 1, sequence 8: it broke"
-    assert "b1-s8.json is missing or damaged" in rows[2].line
+    assert [row.status for row in summary_rows(config, {})] == ["over_limit", "ok", "ok", "ok"]
+    rows = report_rows(config, {})
+    assert [row.status for row in rows] == ["over_limit", "skipped", "error", "error"]
+    assert rows[0].reason == "kl_mean 2 is over its limit of 0.6"
+    assert rows[2].reason == "it broke"
+    assert "b1-s8.json is missing or damaged" in rows[3].reason
 
 
 def test_text_is_never_a_formula(report):

@@ -271,8 +271,8 @@ def test_the_report_says_which_tokenizer_is_withheld(model_with, tmp_path, monke
         shutil.copytree(builds.variant(name, "fp32"), tmp_path / "results/m/variants" / name)
     monkeypatch.chdir(tmp_path)
     config = Config(models={"m": str(model)}, variants=variants)
-    write_summary(config, tmp_path / "summary.csv")
-    write_page(config, tmp_path / "report.html")
+    write_summary(config, tmp_path / "summary.csv", {})
+    write_page(config, tmp_path / "report.html", {})
     with (tmp_path / "summary.csv").open(encoding="utf-8") as file:
         onnx, openvino, pytorch = (row.get("tokenizer") for row in csv.DictReader(file))
     assert (openvino, pytorch) == ("checked", "")

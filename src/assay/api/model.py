@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from numbers import Integral
 from pathlib import Path
 
 from assay import artifact
@@ -13,7 +12,7 @@ from assay.api import variant_manifest
 from assay.config.devices import checked
 from assay.config.text import user_path
 from assay.errors import AssayError
-from assay.generate import Answer, Options
+from assay.generate import Answer, Options, is_whole
 from assay.generate.answering import Codec, OnText, Prompt, Writer
 from assay.measure.machine import usable_cores
 from assay.model import read_outline
@@ -187,7 +186,7 @@ def _checked(options: object) -> Options:
 
 
 def _check_count(name: str, value: object) -> None:
-    if not (isinstance(value, Integral) and int(value) >= 1):
+    if not is_whole(value, 1):
         raise AssayError(f"{name} is {value!r}. Use 1 or more.")
 
 
@@ -196,6 +195,6 @@ def _capacity(folder: Path, manifest: VariantManifest, context: int | None) -> i
     if context is None:
         static = (manifest.settings.static or {}).get("context", 0)
         return min(most, max(_USUAL_CONTEXT, static))
-    if not (isinstance(context, Integral) and 1 <= context <= most):
+    if not (is_whole(context, 1) and context <= most):
         raise AssayError(f"context is {context!r}. Use 1 to {most}, which is the model's own.")
     return context

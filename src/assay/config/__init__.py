@@ -27,8 +27,6 @@ from assay.config.variant import (
 __all__ = [
     "BITS",
     "GROUP_SIZES",
-    "Benchmark",
-    "Calibration",
     "Config",
     "Limits",
     "Model",
@@ -148,12 +146,10 @@ class Config(Section):
         threads = variant.settings.threads or self.benchmark.threads
         return variant.settings.model_copy(update={"threads": threads}).combinations()
 
-    def limits_of(
-        self, variant: Variant, settings: Settings | None = None, model: str | None = None
-    ) -> Limits:
+    def limits_of(self, variant: Variant, settings: Settings, model: str) -> Limits:
         """The defaults for the coarsest precision in use, under the config's, under its own."""
-        shared = self._shared_limits(variant, coarsest(variant.precisions(settings or Settings())))
-        if model and self.models[model].reference and variant.precision not in BITS:
+        shared = self._shared_limits(variant, coarsest(variant.precisions(settings)))
+        if self.models[model].reference and variant.precision not in BITS:
             # It carries the quantizer's loss, though its own paths must agree as closely as ever.
             paths = Limits(path_kl=shared.path_kl)
             shared = self._shared_limits(variant, "int4").overridden_by(paths)

@@ -31,17 +31,17 @@ class Options:
         top_p = 1 if self.top_p is None else _number(self.top_p)
         penalty = _number(self.repetition_penalty)
         rules = {
-            "max_new_tokens": (_is_whole(self.max_new_tokens, 1), "a whole number from 1"),
+            "max_new_tokens": (is_whole(self.max_new_tokens, 1), "a whole number from 1"),
             "temperature": (0 <= temperature < math.inf, "a number from 0"),
-            "top_k": (self.top_k is None or _is_whole(self.top_k, 1), "a whole number from 1"),
+            "top_k": (self.top_k is None or is_whole(self.top_k, 1), "a whole number from 1"),
             "top_p": (0 < top_p <= 1, "a number above 0, up to 1"),
             "repetition_penalty": (0 < penalty < math.inf, "a number above 0"),
-            "seed": (self.seed is None or _is_whole(self.seed, 0), "a whole number from 0"),
+            "seed": (self.seed is None or is_whole(self.seed, 0), "a whole number from 0"),
             "stop": (
                 all(isinstance(word, str) and word for word in self.stop),
                 "text that is not empty",
             ),
-            "end_tokens": (all(_is_whole(token, 0) for token in self.end_tokens), "token ids"),
+            "end_tokens": (all(is_whole(token, 0) for token in self.end_tokens), "token ids"),
         }
         for name, (holds, wanted) in rules.items():
             if not holds:
@@ -77,5 +77,5 @@ def _number(value: object) -> float:
     return float(value) if isinstance(value, Real) else math.nan
 
 
-def _is_whole(value: object, least: int) -> bool:
+def is_whole(value: object, least: int) -> bool:
     return isinstance(value, Integral) and int(value) >= least

@@ -13,13 +13,6 @@ import psutil
 ROOT = Path("/")
 
 
-def memory_limits(root: Path = ROOT) -> list[int]:
-    """In bytes."""
-    files = ("memory.max", "memory.limit_in_bytes")
-    found = (_words(group / name) for group in _groups(root, "memory") for name in files)
-    return [int(words[0]) for words in found if words and words[0].isdigit()]
-
-
 def core_limits(root: Path = ROOT) -> list[int]:
     files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     found = ([w for name in files for w in _words(group / name)] for group in _groups(root, "cpu"))
@@ -54,16 +47,17 @@ def peak_memory_mb(process: int | str = "self") -> float:
 
 def usable_memory_bytes(root: Path = ROOT) -> int:
     """The machine's, or its container's if that has less."""
-    return min([psutil.virtual_memory().total, *memory_limits(root)])
+    files = ("memory.max", "memory.limit_in_bytes")
+    found = (_words(group / name) for group in _groups(root, "memory") for name in files)
+    limits = [int(words[0]) for words in found if words and words[0].isdigit()]
+    return min([psutil.virtual_memory().total, *limits])
 
 
 @cache
 def usable_cores(root: Path = ROOT) -> int:
     """Physical cores that this process may use. `--cores` may promise more than there are."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    return max(1, min(limits + core_limits(root)))
+    physical = psutil.cpu_count(logical=False) or logical_cpus()
+    return max(1, min(physical, logical_cpus(), *core_limits(root)))
 
 
 def logical_cpus() -> int:

@@ -6,7 +6,7 @@ import gc
 import time
 from pathlib import Path
 from statistics import quantiles
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from assay import artifact
 from assay.config import Point
@@ -21,26 +21,19 @@ if TYPE_CHECKING:
     from assay.session import Rows, Session
 
 
-class Timing(NamedTuple):
-    figures: TimingFigures
-    samples: list[TimedRun]
-    runtime_settings: dict[str, str]
-
-
 def benchmark(trial: Trial, output: Path) -> None:
-    origin, point = artifact.origin(trial.variant), trial.point
     if obstacle := trial.obstacle():
-        about = {"kind": "benchmark", **origin, "point": point.model_dump()}
+        origin = artifact.origin(trial.variant)
+        about = {"kind": "benchmark", **origin, "point": trial.point.model_dump()}
         SkippedRecord.model_validate(about | {"skipped": obstacle}).write(output)
         return
     artifact.verify(trial.variant)  # which also has every variant load from the page cache
     with scratch_for(trial) as scratch:
-        figures, samples, settings = in_fresh_process(time_trial, trial, scratch)
-    under = dict(conditions(trial.variant, point.device, trial.threads, settings))
-    BenchmarkRecord(**origin, point=point, figures=figures, samples=samples, **under).write(output)
+        record = in_fresh_process(time_trial, trial, scratch)
+    record.write(output)
 
 
-def time_trial(trial: Trial, scratch: Path) -> Timing:
+def time_trial(trial: Trial, scratch: Path) -> BenchmarkRecord:
     """For a fresh process, since the peak memory is the process's."""
     gpus = [gpu for gpu in gpus_for(trial.variant, trial.point.device) if gpu.own_bytes]
     idle = sum(gpu.used_bytes() for gpu in gpus)
@@ -56,7 +49,9 @@ def time_trial(trial: Trial, scratch: Path) -> Timing:
     if gpus:  # no runtime's allocator gives memory back, so what it holds now is its peak
         memory["gpu_memory_mb"] = (sum(gpu.used_bytes() for gpu in gpus) - idle) / 1e6
     figures = summarize(runs, trial.point).model_copy(update=load_times | memory)
-    return Timing(figures, runs, session.describe())
+    origin = artifact.origin(trial.variant)
+    under = dict(conditions(trial.variant, trial.point.device, trial.threads, session.describe()))
+    return BenchmarkRecord(**origin, point=trial.point, figures=figures, samples=runs, **under)
 
 
 def time_runs(session: Session, point: Point, prompts: Rows) -> list[TimedRun]:

@@ -63,11 +63,11 @@ class Trial(BaseModel):
 
     def obstacle(self) -> str | None:
         """Why it cannot run."""
-        context, point = read_outline(self.variant).context, self.point
-        if self._fed > context:
+        outline, point = read_outline(self.variant), self.point
+        if self._fed > outline.context:
             return (
                 f"{point.sequence} prompt and {point.new_tokens} new tokens exceed the model's "
-                f"context of {context}."
+                f"context of {outline.context}."
             )
         static = VariantManifest.read(self.variant).settings.static
         if static and self._fed > static["context"]:
@@ -77,7 +77,7 @@ class Trial(BaseModel):
             )
         if self.threads > logical_cpus():
             return f"{self.threads} threads exceed the {logical_cpus()} CPUs that it may use."
-        sizes = read_outline(self.variant), point.batch, self._fed
+        sizes = outline, point.batch, self._fed
         needed = session_bytes(variant_of(self.variant), *sizes, self.settings, point.sequence)
         usable, holder = usable_memory_bytes(), "this machine"
         if gpus := gpus_for(self.variant, point.device):

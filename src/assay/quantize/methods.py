@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from assay import artifact
 from assay.config.base import Count
@@ -98,11 +98,8 @@ class Rtn(OwnRecipe):
 
 
 class Gptq(OwnRecipe):
+    is_calibrated: ClassVar[bool] = True
     writes_factors = True
-
-    @property
-    def is_calibrated(self) -> bool:
-        return True
 
     def quantize(
         self, checkpoint: Checkpoint, inputs: WeightInputs, folder: Path, manifest: WeightsManifest
@@ -150,9 +147,7 @@ class Distill(Gptq):
 class GptqModel(Recipe):
     """The GPTQ of the library gptqmodel, whose checkpoint is then taken over."""
 
-    @property
-    def is_calibrated(self) -> bool:
-        return True
+    is_calibrated: ClassVar[bool] = True
 
     @property
     def outside(self) -> Outside:

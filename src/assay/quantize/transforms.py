@@ -4,7 +4,7 @@ Reading a config imports this module, so each imports its library only when it r
 """
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from assay.config.base import Fraction
 from assay.config.variant import GroupSize, Samples, Transform
@@ -87,13 +87,10 @@ class SmoothQuant(Transform):
 
     runtimes = ("onnxruntime", "openvino")
     precisions = ("int8",)
+    is_calibrated: ClassVar[bool] = True
 
     alpha: Fraction = 0.5
     """smoothquant: how much of the activations' range moves into the weights."""
-
-    @property
-    def is_calibrated(self) -> bool:
-        return True
 
     def quantize(self, model: Any, samples: Samples, ignored: list[str]) -> Any:
         import nncf

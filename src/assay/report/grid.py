@@ -1,6 +1,7 @@
 """What the config asks to have measured, and where each result is kept."""
 
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from assay import layout
@@ -28,10 +29,6 @@ class Subject:
     @property
     def parity(self) -> Path:
         return Path(layout.PARITY.format(**self.names | {"settings": self.settings.for_parity.id}))
-
-    @property
-    def card(self) -> Path:
-        return Path(layout.CARD.format(**self.names))
 
     @property
     def answers(self) -> Path:
@@ -64,5 +61,4 @@ def answering(config: Config) -> list[Subject]:
 
 
 def points(config: Config) -> list[tuple[int, int]]:
-    """Each batch with each sequence."""
-    return [(b, s) for b in config.benchmark.batch for s in config.benchmark.sequence]
+    return list(product(config.benchmark.batch, config.benchmark.sequence))

@@ -15,13 +15,7 @@ from assay.config import Config
 from assay.config.registry import runtimes
 from assay.config.settings import DEFAULT
 from assay.errors import AssayError
-from assay.records import (
-    AnsweredPrompt,
-    AnswersRecord,
-    SkippedPrompt,
-    TimingFigures,
-    write_text,
-)
+from assay.records import AnsweredPrompt, AnswersRecord, SkippedPrompt, TimingFigures, write_text
 from assay.report import KL_FLOOR, GridPoint, divergence, number, percent, ranking
 from assay.report.grid import Subject, answering
 from assay.report.ranking import Advice, Contender, Contest, advise, contests, frontier
@@ -78,13 +72,12 @@ class Reply:
     problem: str = ""
 
 
-def write_page(config: Config, output: Path, failures: Failures | None = None) -> None:
-    failures = failures or {}
+def write_page(config: Config, output: Path, failures: Failures) -> None:
     rows = report_rows(config, failures)
     advice = [advise(contest) for contest in contests(config, rows, failures)]
-    charts = _chart_data(advice)
+    charted = [_contest(one) for one in advice if one.contest.contenders]
     scripts = [_asset("table.js")]
-    if charts["contests"]:
+    if charted:
         scripts += [_plotly(), _asset("labels.js"), _asset("charts.js")]
     hardware = list(dict.fromkeys(row.hardware for row in rows if row.hardware))
     numbers = {name: n for n, name in enumerate(hardware, start=1) if len(hardware) > 1}
@@ -92,7 +85,7 @@ def write_page(config: Config, output: Path, failures: Failures | None = None) -
     page = _render(
         config=config,
         advice=advice,
-        charts=charts,
+        charts={"klFloor": KL_FLOOR, "contests": charted},
         rows=cells,
         columns=[column for column in _COLUMNS if _informs(column, cells)],
         hardware=hardware,
@@ -112,11 +105,6 @@ def _informs(column: Column, rows: list[dict[str, Any]]) -> bool:
     if column.key in ("model", "device"):
         return len(values) > 1
     return bool(values) and (column.key != "settings" or values != {DEFAULT})
-
-
-def _chart_data(advice: list[Advice]) -> dict[str, Any]:
-    timed = [one for one in advice if one.contest.contenders]
-    return {"klFloor": KL_FLOOR, "contests": [_contest(one) for one in timed]}
 
 
 def _contest(advice: Advice) -> dict[str, Any]:

@@ -8,17 +8,7 @@ from functools import cached_property
 from assay.config import Config
 from assay.config.settings import DEFAULT
 from assay.records import ParityFigures, ParityRecord, TimingFigures
-from assay.report import (
-    KL_FLOOR,
-    GridPoint,
-    at,
-    count,
-    divergence,
-    limit,
-    name_of,
-    percent,
-    series,
-)
+from assay.report import KL_FLOOR, GridPoint, at, count, divergence, limit, name_of, percent, series
 from assay.report.grid import subjects
 from assay.report.rows import Failures, Missing, Row, load
 from assay.runtimes import runtime_named
@@ -88,6 +78,12 @@ class Contender:
         return exact(max(self.quality.kl_mean, KL_FLOOR))
 
 
+@dataclass(frozen=True)
+class Win:
+    winner: Contender
+    tied: list[Contender]
+
+
 @dataclass
 class Contest:
     model: str
@@ -109,6 +105,14 @@ class Contest:
         """Where the answer is decided: the smallest of the points that most contenders ran."""
         ran = Counter(p for contender in self.eligible or self.contenders for p in contender.speeds)
         return min(ran, key=lambda point: (-ran[point], point))
+
+    @cached_property
+    def fastest(self) -> Win:
+        return _fastest(self.eligible_at(self.point), self.point)
+
+    @cached_property
+    def smallest(self) -> Win:
+        return _smallest(self.eligible, self.point)
 
     def eligible_at(self, point: GridPoint) -> list[Contender]:
         return [contender for contender in self.eligible if point in contender.speeds]
@@ -141,39 +145,6 @@ def contests(config: Config, rows: list[Row], failures: Failures) -> list[Contes
             for hardware, contenders in by_hardware.items()
         ] or [Contest(model, device, None, [], is_split=False)]
     return found
-
-
-@dataclass(frozen=True)
-class Win:
-    winner: Contender
-    tied: list[Contender]
-
-
-@dataclass(frozen=True)
-class Verdict:
-    fastest: Win
-    smallest: Win
-    faithful: Win | None  # the fastest that loses very little, where `fastest` loses more
-    # The points that `fastest` neither wins nor ties, and who wins them.
-    decode_upsets: dict[GridPoint, Win]
-    first_token_upsets: dict[GridPoint, Win]
-
-
-def judge(contest: Contest) -> Verdict | None:
-    """None when no contender is within its limits."""
-    if not contest.eligible:
-        return None
-    point = contest.point
-    field = contest.eligible_at(point)
-    fastest = _fastest(field, point)
-    close = [contender for contender in field if contender.quality.kl_mean <= LITTLE_KL]
-    return Verdict(
-        fastest,
-        _smallest(contest.eligible, point),
-        _fastest(close, point) if close and fastest.winner not in close else None,
-        _upsets(contest, fastest.winner, _fastest),
-        _upsets(contest, fastest.winner, _first_to_answer),
-    )
 
 
 def frontier(contest: Contest, point: GridPoint) -> list[Win]:
@@ -232,13 +203,6 @@ def _win(ranked: list[Contender], figures: Mapping[Contender, Figure]) -> Win:
     return Win(winner, [c for c in ranked if c is not winner and figures[c].ties(figures[winner])])
 
 
-def _upsets(
-    contest: Contest, favourite: Contender, race: Callable[[list[Contender], GridPoint], Win]
-) -> dict[GridPoint, Win]:
-    wins = {p: race(field, p) for p in contest.points if (field := contest.eligible_at(p))}
-    return {p: win for p, win in wins.items() if favourite not in (win.winner, *win.tied)}
-
-
 @dataclass(frozen=True)
 class Pick:
     role: str  # fastest, smallest, both or faithful
@@ -268,15 +232,15 @@ def advise(contest: Contest) -> Advice:
     if len(threads) > 1:
         used = f"{threads[0]} to {threads[-1]} threads"
     conditions = f"{at(contest.point)}, {used}"
-    if (verdict := judge(contest)) is None:
+    if not contest.eligible:
         none = "No variant passed its quality check, so there is no answer."
         return Advice(contest, conditions, [], [none])
-    return Advice(contest, conditions, _picks(contest, verdict), _notes(contest, verdict))
+    return Advice(contest, conditions, _picks(contest), _notes(contest))
 
 
-def _picks(contest: Contest, verdict: Verdict) -> list[Pick]:
-    fastest, smallest = verdict.fastest.winner, verdict.smallest.winner
-    in_speed, in_size = _tie("speed", verdict.fastest), _tie("size", verdict.smallest)
+def _picks(contest: Contest) -> list[Pick]:
+    fastest, smallest = contest.fastest.winner, contest.smallest.winner
+    in_speed, in_size = _tie("speed", contest.fastest), _tie("size", contest.smallest)
     if fastest is smallest:
         picks = [_pick(contest, "both", "Fastest and smallest", fastest, in_speed + in_size)]
     else:
@@ -284,7 +248,9 @@ def _picks(contest: Contest, verdict: Verdict) -> list[Pick]:
             _pick(contest, "fastest", "Fastest", fastest, in_speed, smallest),
             _pick(contest, "smallest", "Smallest", smallest, in_size, fastest),
         ]
-    if win := verdict.faithful:
+    close = [c for c in contest.eligible_at(contest.point) if c.quality.kl_mean <= LITTLE_KL]
+    if close and fastest not in close:
+        win = _fastest(close, contest.point)
         title = f"Fastest with KL up to {LITTLE_KL}"
         picks.append(_pick(contest, "faithful", title, win.winner, _tie("speed", win), fastest))
     return picks
@@ -358,11 +324,11 @@ def _ratio(noun: str, ratio: float) -> str:
     return f"{abs(ratio - 1):.0%} {less if ratio < 1 else more}"
 
 
-def _notes(contest: Contest, verdict: Verdict) -> list[str]:
+def _notes(contest: Contest) -> list[str]:
     point = contest.point
-    notes = _upset_notes(contest, "Decoding", verdict.decode_upsets)
-    notes += _upset_notes(contest, "The first token", verdict.first_token_upsets)
-    best = decode(verdict.fastest.winner.speeds[point])
+    notes = _upset_notes(contest, "Decoding", _fastest)
+    notes += _upset_notes(contest, "The first token", _first_to_answer)
+    best = decode(contest.fastest.winner.speeds[point])
     barred = [
         contender.name
         for contender in contest.contenders
@@ -377,16 +343,21 @@ def _notes(contest: Contest, verdict: Verdict) -> list[str]:
         ("Quality was checked on other hardware for", away),
     ):
         notes += [f"{opening}: {series(names)}."] if names else []
-    if verdict.fastest.winner.facts.runs == 1:
+    if contest.fastest.winner.facts.runs == 1:
         notes.append("One timed run shows no noise. Raise benchmark.runs to see it.")
     return notes
 
 
-def _upset_notes(contest: Contest, what: str, wins: dict[GridPoint, Win]) -> list[str]:
+def _upset_notes(
+    contest: Contest, what: str, race: Callable[[list[Contender], GridPoint], Win]
+) -> list[str]:
+    """Who wins the points that the contest's fastest neither wins nor ties."""
+    wins = {p: race(field, p) for p in contest.points if (field := contest.eligible_at(p))}
     points_of: dict[str, list[GridPoint]] = defaultdict(list)
     for point, win in wins.items():
-        names = series((contender.name for contender in (win.winner, *win.tied)), most=2)
-        points_of[names + (" (a tie)" if win.tied else "")].append(point)
+        if contest.fastest.winner not in (leaders := (win.winner, *win.tied)):
+            names = series((contender.name for contender in leaders), most=2)
+            points_of[names + (" (a tie)" if win.tied else "")].append(point)
     clauses = [f"with {names} {_where(contest, points)}" for names, points in points_of.items()]
     if rest := sum(map(len, list(points_of.values())[_MOST_UPSETS:])):
         clauses[_MOST_UPSETS:] = [f"with others at {count(rest, 'more point')}"]

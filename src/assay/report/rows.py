@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from assay.config import Config, Limits
-from assay.config.settings import DEFAULT
 from assay.config.text import with_names, without_folders
 from assay.errors import AssayError
 from assay.records import (
@@ -41,6 +40,7 @@ _GRAVEST_FIRST: dict[Status, str] = {
     "skipped": "skipped",
     "ok": "ok",
 }
+_rank = list(_GRAVEST_FIRST).index
 
 
 @dataclass(kw_only=True)
@@ -92,7 +92,7 @@ class Row:
 
     def mark(self, status: Status, reason: str) -> None:
         """The graver status stands, with both reasons."""
-        self.status = min(self.status, status, key=list(_GRAVEST_FIRST).index)
+        self.status = min(self.status, status, key=_rank)
         self.reason = "; ".join(dict.fromkeys(filter(None, (self.reason, reason))))
 
 
@@ -205,34 +205,12 @@ def _add_conditions(row: Row, measured: Conditions, subject: Subject) -> None:
 def _asked(subject: Subject) -> dict[str, str]:
     """The config's settings, but for `threads`, which has a column."""
     named = subject.settings.model_dump(exclude={"threads", "options"}, exclude_none=True)
-    return {key: str(value).lower() for key, value in named.items()} | (
-        subject.settings.options or {}
-    )
+    options = subject.settings.options or {}
+    return {key: str(value).lower() for key, value in named.items()} | options
 
 
 def _pairs(values: Mapping[str, str]) -> str:
     return " ".join(f"{name}={with_names(value)}" for name, value in values.items())
-
-
-@dataclass(frozen=True)
-class BadRow:
-    status: Status
-    line: str  # which row it is, and why
-
-
-def bad_rows(config: Config, failures: Failures, with_grid: bool) -> list[BadRow]:
-    """Those that failed or are over a limit: of the report, or without the grid of the summary."""
-    return [
-        BadRow(
-            row.status,
-            f"{row.variant} of {row.model} on {row.device}"
-            + ("" if row.settings == DEFAULT else f" with {row.settings}")
-            + (f" at {at(row.point)}" if with_grid else "")
-            + f": {row.reason}",
-        )
-        for row in (report_rows if with_grid else summary_rows)(config, failures)
-        if row.status in ("error", "over_limit")
-    ]
 
 
 @dataclass(frozen=True)
@@ -259,7 +237,7 @@ def problems(rows: list[Row]) -> list[Problem]:
         Problem(*key, "every point" if len(hit) == len(grid) else series(map(at, hit), comma="; "))
         for key, hit in points_of.items()
     ]
-    return sorted(found, key=lambda problem: list(_GRAVEST_FIRST).index(problem.status))
+    return sorted(found, key=lambda problem: _rank(problem.status))
 
 
 def unanswered(config: Config, failures: Failures, rows: list[Row]) -> list[Problem]:
@@ -286,6 +264,6 @@ def withheld_tokenizers(rows: list[Row]) -> dict[tuple[str, str], list[str]]:
 def tally(rows: list[Row]) -> str:
     """`36 rows: 32 ok, 4 failed`"""
     counts = Counter(row.status for row in rows)
-    order = sorted(counts, key=lambda status: (status != "ok", list(_GRAVEST_FIRST).index(status)))
+    order = sorted(counts, key=lambda status: (status != "ok", _rank(status)))
     parts = [f"{counts[status]:,} {_GRAVEST_FIRST[status]}" for status in order]
     return f"{count(len(rows), 'row')}: {', '.join(parts)}"

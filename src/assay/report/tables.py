@@ -27,16 +27,16 @@ def _is_figures(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, Fields)
 
 
-def write_summary(config: Config, output: Path, failures: Failures | None = None) -> None:
-    rows = [row.cells() for row in summary_rows(config, failures or {})]
+def write_summary(config: Config, output: Path, failures: Failures) -> None:
+    rows = [row.cells() for row in summary_rows(config, failures)]
     write_csv(rows, list(columns(with_grid=False)), output)
 
 
-def write_report(config: Config, output: Path, failures: Failures | None = None) -> None:
+def write_report(config: Config, output: Path, failures: Failures) -> None:
     """A speedup is over the first baseline row that did the same work in the same conditions."""
     import pandas as pd  # here, since planning imports this module
 
-    rows, names = report_rows(config, failures or {}), list(columns(with_grid=True))
+    rows, names = report_rows(config, failures), list(columns(with_grid=True))
     table = pd.DataFrame([row.cells() for row in rows], columns=names, dtype=object)
     is_baseline = [bool(row.speed) and runtime_named(row.runtime).is_baseline for row in rows]
     baselines = table.loc[is_baseline].drop_duplicates(_SAME_WORK)
