@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from assay.checkpoint.pin import download
-from assay.config import Model
+from assay.config import ModelEntry
 
 from tiny import BASE, _tokenizer, oracle
 
@@ -22,7 +22,7 @@ _QWEN_VISION |= {"intermediate_size": 32, "out_hidden_size": 128}
 
 
 def pin(source, tmp_path, **keys):
-    download(Model(source=str(source), **keys), tmp_path / "source")
+    download(ModelEntry(source=str(source), **keys), tmp_path / "source")
     return tmp_path / "source"
 
 

@@ -20,7 +20,7 @@ from safetensors.numpy import save_file
 
 from assay.checkpoint import Checkpoint, as_in_transformers
 from assay.checkpoint.pin import download
-from assay.config import Model, Settings, Variant
+from assay.config import ModelEntry, Settings, Variant
 from assay.config.variant import DEFAULT_LIMITS
 from assay.measure.parity import Divergence, check_parity, measure_parity
 from assay.measure.texts import read_texts, sample_texts
@@ -153,7 +153,7 @@ class Builds:
     def __init__(self, source, root, checks_apart=False):
         """With `checks_apart`, its tokenizers are its own, and are checked as in a workflow."""
         self.root, self.checks_apart = root, checks_apart
-        self.source = self.once("source", download, Model(source=str(source)))
+        self.source = self.once("source", download, ModelEntry(source=str(source)))
 
     def once(self, name, stage, *arguments):
         return once(self.root / name, stage, *arguments)

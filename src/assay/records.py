@@ -126,7 +126,7 @@ class Manifest(ModelRecord):
 
 class SourceManifest(Manifest):
     kind: str = "source"
-    settings: dict[str, Any]  # `Model.recorded`
+    settings: dict[str, Any]  # `ModelEntry.recorded`
     bases: list[dict[str, str | None]] | None = None  # an adapter's, each an `Origin`
     model_type: str = ""
     parameters: int = 0

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from assay.artifact import verify
 from assay.checkpoint import Checkpoint
-from assay.config import Config, Model
+from assay.config import Config, ModelEntry
 from assay.errors import AssayError
 from assay.pipeline.preflight import check_local
 from assay.records import SourceManifest
@@ -174,7 +174,7 @@ def test_an_adapter_beside_merged_weights_is_applied_once(base, adapter, tmp_pat
     merge_beside(base, adapter)
     assert_logits(pin(adapter, tmp_path), expected)
     assert not warnings_in(capsys)
-    assert base / "model.safetensors" in files.local_files(Model(source=str(adapter)))
+    assert base / "model.safetensors" in files.local_files(ModelEntry(source=str(adapter)))
 
 
 @pytest.mark.parametrize("named", [".", "../base", "../empty", "/gone", "a/base"])
@@ -329,9 +329,9 @@ def test_the_adapter_and_a_local_base_decide_a_rerun(base, adapter):
     write_adapter(base, adapter)
     own = {adapter / CONFIG, adapter / WEIGHTS, adapter / "README.md"}
     its_base = {base / "config.json", base / "model.safetensors", base / "tokenizer.json"}
-    assert own | its_base <= set(files.local_files(Model(source=str(adapter))))
-    assert its_base <= set(files.local_files(Model(source="a/b", base=str(base))))
-    assert files.local_files(Model(source=str(adapter), base="a/b")) == sorted(own)
+    assert own | its_base <= set(files.local_files(ModelEntry(source=str(adapter))))
+    assert its_base <= set(files.local_files(ModelEntry(source="a/b", base=str(base))))
+    assert files.local_files(ModelEntry(source=str(adapter), base="a/b")) == sorted(own)
 
 
 def test_one_merged_module_is_held_at_a_time(base, adapter, tmp_path, monkeypatch):

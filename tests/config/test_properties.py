@@ -13,13 +13,13 @@ from assay.report.grid import points, subjects
 SOUND = "models: {m: a/b}\nvariants: {v: {runtime: onnxruntime, precision: int4}}\n"
 _SCHEMA = json_schema()
 PLACES = {
-    "Model": ["models", "m"],
+    "ModelEntry": ["models", "m"],
     "Variant": ["variants", "v"],
     "Sweep": ["variants", "v", "settings"],
     "Static": ["variants", "v", "static"],
     "Limits": ["variants", "v", "limits"],
     **{
-        name.title(): [name]
+        f"{name.title()}Section": [name]
         for name in ("calibration", "parity", "benchmark", "answers", "cluster")
     },
 }

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from assay.checkpoint import Checkpoint
 from assay.checkpoint.pin import download
-from assay.config import Config, Model
+from assay.config import Config, ModelEntry
 from assay.errors import AssayError
 from assay.model.traced import CONVERTED, Finder, TracedTensors
 from assay.pipeline.preflight import check_local
@@ -104,7 +104,7 @@ def of_another_family(family, **keys):
 def test_what_cannot_be_traced_is_refused_with_its_cause(folder, tmp_path, damage, message):
     damage(folder) if callable(damage) else configure(folder, **damage)
     with pytest.raises(AssayError, match=message):
-        download(Model(source=str(folder)), tmp_path / "source")
+        download(ModelEntry(source=str(folder)), tmp_path / "source")
     assert not (tmp_path / "source").exists()
 
 
@@ -117,7 +117,7 @@ def test_a_models_own_files_cannot_make_its_code_run(folder, tmp_path):
     assert load(builds.variant("pytorch", "fp32")).feed(ROWS[:1]).shape == (1, 272)
     configure(folder, model_type="own")
     with pytest.raises(AssayError, match="give the model trust_remote_code: true"):
-        download(Model(source=str(folder)), tmp_path / "again")
+        download(ModelEntry(source=str(folder)), tmp_path / "again")
 
 
 @pytest.mark.parametrize(

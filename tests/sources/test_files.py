@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from assay.artifact import is_note
-from assay.config import Model, Variant
+from assay.config import ModelEntry, Variant
 from assay.sources.files import local_files, local_folders
 
 from as_brought import write_adapter
@@ -29,17 +29,20 @@ def test_notes_are_told_from_what_decides_results():
 def test_a_models_files_include_its_notes_and_nothing_else_of_the_users(base):
     expected = set(base.iterdir())
     (base / "serve.py").touch()
-    assert set(local_files(Model(source=str(base)))) == expected
+    assert set(local_files(ModelEntry(source=str(base)))) == expected
     assert {path.name for path in expected if is_note(path.name)} == {"README.md", "LICENSE"}
 
 
 def test_every_folder_that_a_model_is_read_from(base, tmp_path):
     write_adapter(base, adapter := tmp_path / "adapter")
     cache = tmp_path / "cache"
-    assert local_folders(Model(source=str(adapter))) == [adapter, base]
-    assert local_folders(Model(source=str(adapter), base="a/b")) == [adapter]
-    assert local_folders(Model(source="a/b", base=str(base), cache=str(cache))) == [base, cache]
-    assert local_folders(Model(source="a/b")) == []
+    assert local_folders(ModelEntry(source=str(adapter))) == [adapter, base]
+    assert local_folders(ModelEntry(source=str(adapter), base="a/b")) == [adapter]
+    assert local_folders(ModelEntry(source="a/b", base=str(base), cache=str(cache))) == [
+        base,
+        cache,
+    ]
+    assert local_folders(ModelEntry(source="a/b")) == []
 
 
 def test_weights_graphs_and_texts_hold_no_note(builds):

@@ -18,9 +18,9 @@ from tiny import shared
 
 SCRIPT = """
 import pathlib
-from assay.config import Model
+from assay.config import ModelEntry
 from assay.checkpoint.pin import download
-download(Model(source=sys.argv[1], revision=sys.argv[2]), pathlib.Path("source"))
+download(ModelEntry(source=sys.argv[1], revision=sys.argv[2]), pathlib.Path("source"))
 """
 
 
@@ -45,9 +45,9 @@ def test_a_download_is_pinned_linked_and_free_of_code(hub, tmp_path):
 
 def test_trusted_code_comes_with_the_config_and_from_the_top_level_only(tmp_path):
     script = """
-from assay.config import Model
+from assay.config import ModelEntry
 from assay.sources.hub import fetch_config
-fetch_config(Model(source="a/tiny", trust_remote_code=True))
+fetch_config(ModelEntry(source="a/tiny", trust_remote_code=True))
 """
     with serving({"config.json": b"{}"} | CODE | UNWANTED, tmp_path) as run:
         fetched = {name for name in run(script)[1] if "." in name}
@@ -134,11 +134,11 @@ def test_a_chosen_cache_serves_a_run_that_is_offline(builds, tmp_path):
 CONFIG = "adapter_config.json"
 IN_TURN = """
 import pathlib
-from assay.config import Model
+from assay.config import ModelEntry
 from assay.checkpoint.pin import download
 for name in sys.argv[1:]:
     try:
-        download(Model(source=f"a/{name}"), pathlib.Path(name))
+        download(ModelEntry(source=f"a/{name}"), pathlib.Path(name))
     except AssayError as error:
         print(f"{name}: {type(error).__name__}: {error}")
 """
@@ -244,7 +244,7 @@ def test_adapters_and_what_is_no_model_on_the_hub(builds, tmp_path):
         "a/trainer": {f"checkpoint-20/{name}": content for name, content in base.items()},
         "a/mlx": base | {"config.json": json.dumps(mlx).encode()},
     }
-    script = f"{IN_TURN}download(Model(source='trained'), pathlib.Path('local'))"
+    script = f"{IN_TURN}download(ModelEntry(source='trained'), pathlib.Path('local'))"
     with serving(base, tmp_path, others=others) as run:
         output, fetched = run(IN_TURN, "gguf", "trainer", "mlx", "orphan")
         assert not [name for name in fetched if name.endswith((".safetensors", ".gguf"))]

@@ -14,7 +14,7 @@ import huggingface_hub.constants
 import pytest
 
 from assay.checkpoint.pin import download
-from assay.config import Model
+from assay.config import ModelEntry
 from assay.errors import AssayError, DownloadError, redact
 from assay.records import SourceManifest
 from assay.sources.hub import Source, fetch_config
@@ -115,7 +115,7 @@ def hub(builds_of, tmp_path, monkeypatch):
 
 
 def model(source="a/tiny", **keys):
-    return Model(source=source, hub="modelscope", **keys)
+    return ModelEntry(source=source, hub="modelscope", **keys)
 
 
 def go_down(hub):

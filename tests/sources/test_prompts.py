@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from assay.config.sections import Answers
+from assay.config.sections import AnswersSection
 from assay.errors import AssayError
 from assay.sources.documents import read_prompts, report_prompts
 
@@ -83,12 +83,17 @@ def test_the_reports_prompts_come_from_files(tmp_path, name):
     rows = [{"body": "one"}, {"body": ""}, {"body": CHAT}, {"body": "one"}]
     (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
     for prompts in (name, [name], str(tmp_path / name)):
-        answers = Answers(prompts=prompts, column="body")
+        answers = AnswersSection(prompts=prompts, column="body")
         assert report_prompts(answers) == ["one", CHAT]
-        assert Answers(**answers.model_dump()) == answers
+        assert AnswersSection(**answers.model_dump()) == answers
     (tmp_path / name).write_text('"edited"')
     (tmp_path / "questions").write_text("a\nb\n")
-    assert report_prompts(Answers(prompts=["Hi", name, "questions"])) == ["Hi", "edited", "a", "b"]
+    assert report_prompts(AnswersSection(prompts=["Hi", name, "questions"])) == [
+        "Hi",
+        "edited",
+        "a",
+        "b",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -100,20 +105,20 @@ def test_the_reports_prompts_come_from_files(tmp_path, name):
 )
 def test_a_missing_file_is_never_a_prompt(prompts):
     with pytest.raises(AssayError, match="there is no file"):
-        report_prompts(Answers(prompts=prompts))
+        report_prompts(AnswersSection(prompts=prompts))
 
 
 def test_a_sentence_may_end_in_a_files_name():
     prompts = ["Write a package.json", "x" * 5000, "Explain config.json.", "1/2?", "3.14", "是/否"]
     prompts += ["<b>Hi</b>", "and/or."]
-    assert report_prompts(Answers(prompts=prompts)) == prompts
+    assert report_prompts(AnswersSection(prompts=prompts)) == prompts
     with pytest.raises(ValueError, match="prompts names no file"):
-        Answers(prompts=prompts, column="body")
+        AnswersSection(prompts=prompts, column="body")
 
 
 def test_too_many_prompts_for_a_page_are_refused_unread(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"{n}\n" for n in range(1000)))
-    assert len(report_prompts(Answers(prompts="a.txt"))) == 1000
+    assert len(report_prompts(AnswersSection(prompts="a.txt"))) == 1000
     (tmp_path / "a.txt").write_bytes(b"a\n" * 100_000 + b"\xff")
     with pytest.raises(AssayError, match="has over 1,000 prompts"):
-        report_prompts(Answers(prompts="a.txt"))
+        report_prompts(AnswersSection(prompts="a.txt"))

@@ -16,11 +16,11 @@ NAMED += [("GPT2TokenizerFast", "gpt2"), ("LlamaTokenizer", "llama"), ("GPT2Toke
 WITHOUT_TORCH = """
 import pathlib, sys
 from assay.checkpoint.pin import download
-from assay.config import Model, Variant
+from assay.config import ModelEntry, Variant
 from assay.quantize import WeightInputs, write_weights
 from assay.sources.tokenizer import encode_chat, load_tokenizer
 
-download(Model(source=sys.argv[1]), source := pathlib.Path("source"))
+download(ModelEntry(source=sys.argv[1]), source := pathlib.Path("source"))
 recipe = Variant(runtime="onnxruntime", precision="int4", method="rtn").recipe
 write_weights(recipe, WeightInputs(source), pathlib.Path("weights"))
 assert not {"torch", "transformers", "huggingface_hub"} & sys.modules.keys()

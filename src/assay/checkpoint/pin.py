@@ -17,7 +17,7 @@ from assay import artifact
 from assay.artifact import BASE_CARD, CARD, LICENCES
 from assay.checkpoint import Checkpoint, CheckpointWriter, has_own_head
 from assay.checkpoint.weight_map import Renamed, notable, text_tensors
-from assay.config import Model
+from assay.config import ModelEntry
 from assay.model import check_config, is_traced, read_outline
 from assay.model.configuration import TIED, is_wrapper, text_config
 from assay.model.families import EMBEDDING, FAMILIES, ORIGINALS, translated
@@ -69,7 +69,7 @@ _TEXT_AS_PARTS = (
 )
 
 
-def download(model: Model, output: Path) -> None:
+def download(model: ModelEntry, output: Path) -> None:
     note(f"fetching {model.source}")
     *adapters, base = parts = _fetch(model)
     found, traced = base.folder, is_traced(base.folder)
@@ -113,7 +113,7 @@ def download(model: Model, output: Path) -> None:
         manifest.parameters = outline.parameters
 
 
-def _fetch(model: Model) -> list[Part]:
+def _fetch(model: ModelEntry) -> list[Part]:
     """Its config is checked before any weight is fetched. The imports here take long."""
     source = None
     if not (parts := list(lineage(model))) or parts[-1].adapter:
@@ -155,7 +155,7 @@ def _causal_class(model_type: str) -> str | None:
     return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
 
 
-def _check_tensors(model: Model, checkpoint: Checkpoint) -> list[str]:
+def _check_tensors(model: ModelEntry, checkpoint: Checkpoint) -> list[str]:
     """Return those that no layer reads."""
     for matrix in checkpoint.packed.values():
         matrix.check_values()
@@ -167,7 +167,7 @@ def _check_tensors(model: Model, checkpoint: Checkpoint) -> list[str]:
     return checkpoint.unused
 
 
-def _warn_of_unused(model: Model, names: Collection[str]) -> None:
+def _warn_of_unused(model: ModelEntry, names: Collection[str]) -> None:
     if names:
         more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
         warn(

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from assay import HOME
-from assay.config import Model
+from assay.config import ModelEntry
 from assay.config.loading import load_config, origin, read_yaml
 from assay.config.text import user_path
 from assay.errors import AssayError, DownloadError
@@ -159,7 +159,7 @@ def config_for(source: str | None) -> str:
     text = (HOME / "config" / "config.yaml").read_text(encoding="utf-8")
     if source is None:
         return text
-    model = Model(source=source)
+    model = ModelEntry(source=source)
     line = f"  {_plain(_name_for(model))}: {_plain(source)}"
     # A hub that is down is left to the workflow, which then says what does not suit the model.
     with suppress(DownloadError):
@@ -167,7 +167,7 @@ def config_for(source: str | None) -> str:
     return _MODEL.sub(lambda _: line, text)
 
 
-def _config_folder(model: Model) -> Path:
+def _config_folder(model: ModelEntry) -> Path:
     if folder := local_base(model):
         return folder
     from assay.sources.hub import fetch_config
@@ -216,7 +216,7 @@ def _without(text: str, key: str) -> str:
     return re.sub(rf"^  .*\{{runtime: .*{key}.*\n", "", text, flags=re.MULTILINE)
 
 
-def _name_for(model: Model) -> str:
+def _name_for(model: ModelEntry) -> str:
     last = model.folder.resolve().name if model.is_local else model.source.rpartition("/")[2]
     name = re.sub(r"[^a-z0-9._]+", "-", last.lower())[:80].strip("._-")
     is_taken = name == "logs" or name.startswith(("report.", "summary."))

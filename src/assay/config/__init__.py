@@ -11,7 +11,15 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, create_model, model
 from assay.config.base import KeyProblem, Name, Section, suggest
 from assay.config.devices import Device, kind_of
 from assay.config.registry import methods, runtimes
-from assay.config.sections import Answers, Benchmark, Calibration, Cluster, Model, Parity, Point
+from assay.config.sections import (
+    AnswersSection,
+    BenchmarkSection,
+    CalibrationSection,
+    ClusterSection,
+    ModelEntry,
+    ParitySection,
+    Point,
+)
 from assay.config.settings import Settings, Sweep
 from assay.config.variant import (
     BITS,
@@ -29,8 +37,8 @@ __all__ = [
     "GROUP_SIZES",
     "Config",
     "Limits",
-    "Model",
-    "Parity",
+    "ModelEntry",
+    "ParitySection",
     "Point",
     "Recipe",
     "Settings",
@@ -48,13 +56,13 @@ def _as_model(value: Any) -> Any:
 class Config(Section):
     """The config of an llm-assay workflow."""
 
-    models: dict[Name, Annotated[Model, BeforeValidator(_as_model, str | Model)]]
+    models: dict[Name, Annotated[ModelEntry, BeforeValidator(_as_model, str | ModelEntry)]]
     variants: dict[Name, SerializeAsAny[Variant]]
-    calibration: Calibration = Calibration()
-    parity: Parity = Parity()
-    benchmark: Benchmark = Benchmark()
-    answers: Answers = Answers()
-    cluster: Cluster = Cluster()
+    calibration: CalibrationSection = CalibrationSection()
+    parity: ParitySection = ParitySection()
+    benchmark: BenchmarkSection = BenchmarkSection()
+    answers: AnswersSection = AnswersSection()
+    cluster: ClusterSection = ClusterSection()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -123,7 +131,7 @@ class Config(Section):
         return self
 
     @property
-    def texts(self) -> dict[str, Calibration | Parity]:
+    def texts(self) -> dict[str, CalibrationSection | ParitySection]:
         return {"calibration": self.calibration, "parity": self.parity}
 
     @property

@@ -52,11 +52,11 @@ def _has_text(prompt: str) -> str:
     return prompt
 
 
-Prompt = Annotated[str, AfterValidator(_has_text)]
+PromptEntry = Annotated[str, AfterValidator(_has_text)]
 
 
-class Answers(Section):
-    prompts: Annotated[tuple[Prompt, ...], BeforeValidator(_entries, str | list[str])] = (
+class AnswersSection(Section):
+    prompts: Annotated[tuple[PromptEntry, ...], BeforeValidator(_entries, str | list[str])] = (
         "What is the capital of France?",
         "Explain in two sentences why ice floats on water.",
         "Write a Python function that reverses a string.",
@@ -80,7 +80,7 @@ _HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w
 _WEIGHT_FILES = (".gguf", ".safetensors", ".bin")
 
 
-class Model(Section):
+class ModelEntry(Section):
     source: str
     """A hub id or a folder."""
     base: str | None = None
@@ -105,7 +105,7 @@ class Model(Section):
     def recorded(self) -> dict[str, Any]:
         """`files` without this machine's paths, for a manifest."""
         stated = {key: value for key, value in self.files.items() if key != "cache"}
-        base = {"base": Model(source=self.base).name} if self.base else {}
+        base = {"base": ModelEntry(source=self.base).name} if self.base else {}
         return stated | {"source": self.name} | base
 
     @property
@@ -124,7 +124,7 @@ class Model(Section):
         return self.source.lower().endswith(_WEIGHT_FILES) and self.folder.is_file()
 
 
-class Text(Section):
+class TextSection(Section):
     text: str | None = None
     """A file, or hf://datasets/owner/name/path. If left out, the model writes its own text."""
     column: str | None = None
@@ -139,13 +139,13 @@ class Text(Section):
         return self
 
 
-class Calibration(Text):
+class CalibrationSection(TextSection):
     samples: Count = 64
     device: TorchDevice = "auto"
     """Where gptq and distill compute. `auto` is a GPU if there is one."""
 
 
-class Parity(Text):
+class ParitySection(TextSection):
     tokens: Count = 2048
     """Rounded up to whole samples."""
     reference_device: TorchDevice = "auto"
@@ -164,7 +164,7 @@ def _prompt(value: Any) -> Any:
     return name if name in BUILT_IN_PROMPTS else value
 
 
-class Benchmark(Section):
+class BenchmarkSection(Section):
     devices: Several[Device] = ("cpu",)
     threads: Several[Count] | None = None
     """For the variants that set none; the physical cores if left out."""
@@ -179,7 +179,7 @@ class Benchmark(Section):
     runs: Count = 5
 
 
-class Cluster(Section):
+class ClusterSection(Section):
     """How jobs are submitted. A local run ignores these."""
 
     download_on_submit_host: bool = True

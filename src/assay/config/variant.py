@@ -29,7 +29,7 @@ from assay.config.settings import Settings, Sweep
 
 if TYPE_CHECKING:
     from assay.checkpoint import Checkpoint
-    from assay.config.sections import Parity
+    from assay.config.sections import ParitySection
     from assay.model.outline import Abilities, Outline
     from assay.quantize import Shards, WeightInputs
     from assay.records import WeightsManifest
@@ -326,7 +326,7 @@ class Variant(Tagged):
             return f"{self.method} gives operators for a CPU. Give the variant devices: [cpu]."
         return None
 
-    def problem_with(self, parity: "Parity") -> KeyProblem | None:
+    def problem_with(self, parity: "ParitySection") -> KeyProblem | None:
         return None
 
     def check(self) -> None:

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from assay import layout
-from assay.config import Config, Model, Variant
+from assay.config import Config, ModelEntry, Variant
 from assay.config.base import KeyProblem, of_key, suggest
 from assay.config.devices import kind_of
 from assay.config.registry import runtimes
@@ -218,7 +218,7 @@ def _places(path: Path) -> Iterator[Path]:
         path = path.parent / path.readlink()
 
 
-def _check_folders(model: Model) -> None:
+def _check_folders(model: ModelEntry) -> None:
     """Those of its parts that are not on a hub."""
     parts = list(lineage(model))
     if model.is_local and model.revision:

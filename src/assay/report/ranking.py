@@ -10,7 +10,7 @@ from assay.config.settings import DEFAULT
 from assay.records import ParityFigures, ParityRecord, TimingFigures
 from assay.report import KL_FLOOR, GridPoint, at, count, divergence, limit, name_of, percent, series
 from assay.report.grid import subjects
-from assay.report.rows import Failures, Missing, Row, load
+from assay.report.rows import Failures, Missing, ResultRow, load
 from assay.runtimes import runtime_named
 
 MARGIN = 0.05  # drift between points, which the spread within a point does not show
@@ -53,7 +53,7 @@ class Contender:
     """A variant with one choice of settings, and the points at which it was timed."""
 
     name: str
-    facts: Row  # for what is the same at every point: status, size and quality
+    facts: ResultRow  # for what is the same at every point: status, size and quality
     kl_limit: float | None
     parity_hardware: str | None
     speeds: dict[GridPoint, TimingFigures] = field(default_factory=dict)
@@ -118,8 +118,8 @@ class Contest:
         return [contender for contender in self.eligible if point in contender.speeds]
 
 
-def contests(config: Config, rows: list[Row], failures: Failures) -> list[Contest]:
-    timed: dict[tuple[str, ...], list[tuple[Row, TimingFigures]]] = defaultdict(list)
+def contests(config: Config, rows: list[ResultRow], failures: Failures) -> list[Contest]:
+    timed: dict[tuple[str, ...], list[tuple[ResultRow, TimingFigures]]] = defaultdict(list)
     for row in rows:
         if row.speed:
             timed[row.model, row.variant, row.device, row.settings].append((row, row.speed))

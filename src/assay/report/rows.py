@@ -27,8 +27,8 @@ from assay.report import GridPoint, at, count, name_of, series
 from assay.report.grid import Subject, answering, points, subjects
 
 Kind = TypeVar("Kind", bound=Record)
-Value = TypeVar("Value")
-PerPoint = Annotated[Value, "not in the summary"]
+Cell = TypeVar("Cell")
+PerPoint = Annotated[Cell, "not in the summary"]
 Status = Literal["ok", "skipped", "over_limit", "error"]
 # Why each of these files was not made. One that lies on disk is from an earlier config.
 Failures = Mapping[Path, str]
@@ -44,7 +44,7 @@ _rank = list(_GRAVEST_FIRST).index
 
 
 @dataclass(kw_only=True)
-class Row:
+class ResultRow:
     """Its fields are the tables' columns, in order. A record's figures give one column each."""
 
     model: str
@@ -117,11 +117,11 @@ def load(kind: type[Kind], path: Path, failures: Failures) -> Kind | Missing:
     return found
 
 
-def summary_rows(config: Config, failures: Failures) -> list[Row]:
+def summary_rows(config: Config, failures: Failures) -> list[ResultRow]:
     return [_summary_row(config, subject, failures) for subject in subjects(config)]
 
 
-def report_rows(config: Config, failures: Failures) -> list[Row]:
+def report_rows(config: Config, failures: Failures) -> list[ResultRow]:
     rows, grid = [], config.benchmark
     for subject in subjects(config):
         summary = _summary_row(config, subject, failures)
@@ -147,9 +147,9 @@ def breaches(figures: ParityFigures, limits: Limits) -> list[str]:
     return found
 
 
-def _summary_row(config: Config, subject: Subject, failures: Failures) -> Row:
+def _summary_row(config: Config, subject: Subject, failures: Failures) -> ResultRow:
     variant = config.variants[subject.variant]
-    row = Row(
+    row = ResultRow(
         model=subject.model,
         variant=subject.variant,
         runtime=variant.runtime,
@@ -191,7 +191,7 @@ def _tokenizer(check: TokenizerCheck) -> str:
     )
 
 
-def _add_conditions(row: Row, measured: Conditions, subject: Subject) -> None:
+def _add_conditions(row: ResultRow, measured: Conditions, subject: Subject) -> None:
     # A parity record serves every value of the settings that change speed alone.
     settings = measured.runtime_settings | _asked(subject)
     if "cache_precision" in measured.runtime_settings:  # options may set its halves apart
@@ -214,7 +214,7 @@ def _pairs(values: Mapping[str, str]) -> str:
 
 
 @dataclass(frozen=True)
-class Problem:
+class RowProblem:
     """One entry for the points that share a reason."""
 
     status: Status
@@ -225,33 +225,32 @@ class Problem:
     where: str
 
 
-def problems(rows: list[Row]) -> list[Problem]:
+def problems(rows: list[ResultRow]) -> list[RowProblem]:
     grid = {row.point for row in rows}
     points_of: dict[tuple[Status, str, str, str, str], list[GridPoint]] = defaultdict(list)
     for row in rows:
         if row.status != "ok":
             name = name_of(row.variant, row.settings)
-            key = row.status, row.model, name, row.device, row.reason
-            points_of[key].append(row.point)
-    found = [
-        Problem(*key, "every point" if len(hit) == len(grid) else series(map(at, hit), comma="; "))
-        for key, hit in points_of.items()
-    ]
+            points_of[row.status, row.model, name, row.device, row.reason].append(row.point)
+    found = []
+    for key, hit in points_of.items():
+        where = "every point" if len(hit) == len(grid) else series(map(at, hit), comma="; ")
+        found.append(RowProblem(*key, where))
     return sorted(found, key=lambda problem: _rank(problem.status))
 
 
-def unanswered(config: Config, failures: Failures, rows: list[Row]) -> list[Problem]:
+def unanswered(config: Config, failures: Failures, rows: list[ResultRow]) -> list[RowProblem]:
     """The prompts have no row. A failure that a row tells of is not told again."""
     reasons = {row.reason for row in rows if row.status == "error"}
     return [
-        Problem("error", subject.model, subject.variant, subject.device, why.reason, "the prompts")
-        for subject in answering(config)
-        if isinstance(why := load(AnswersRecord, subject.answers, failures), Missing)
+        RowProblem("error", one.model, one.variant, one.device, why.reason, "the prompts")
+        for one in answering(config)
+        if isinstance(why := load(AnswersRecord, one.answers, failures), Missing)
         if not any(why.reason in reason for reason in reasons)
     ]
 
 
-def withheld_tokenizers(rows: list[Row]) -> dict[tuple[str, str], list[str]]:
+def withheld_tokenizers(rows: list[ResultRow]) -> dict[tuple[str, str], list[str]]:
     """The variants, by their model and the reason. Their rows are sound all the same."""
     variants: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for row in rows:
@@ -261,7 +260,7 @@ def withheld_tokenizers(rows: list[Row]) -> dict[tuple[str, str], list[str]]:
     return {key: list(names) for key, names in variants.items()}
 
 
-def tally(rows: list[Row]) -> str:
+def tally(rows: list[ResultRow]) -> str:
     """`36 rows: 32 ok, 4 failed`"""
     counts = Counter(row.status for row in rows)
     order = sorted(counts, key=lambda status: (status != "ok", _rank(status)))

@@ -7,7 +7,7 @@ from typing import get_args, get_type_hints
 from assay.artifact import write_csv
 from assay.config import Config
 from assay.records import Fields
-from assay.report.rows import Failures, Row, report_rows, summary_rows
+from assay.report.rows import Failures, ResultRow, report_rows, summary_rows
 from assay.runtimes import runtime_named
 
 _SAME_WORK = ["model", "device", "batch", "sequence", "hardware", "threads"]
@@ -16,8 +16,9 @@ _SPEEDUPS = {"decode_spread": ["decode_speedup"], "first_token_spread": ["first_
 
 
 def columns(with_grid: bool) -> Iterator[str]:
-    for name, kind in get_type_hints(Row).items():
-        if with_grid or not hasattr(Row.__annotations__[name], "__metadata__"):  # not PerPoint
+    for name, kind in get_type_hints(ResultRow).items():
+        is_per_point = hasattr(ResultRow.__annotations__[name], "__metadata__")
+        if with_grid or not is_per_point:
             parts = [part.model_fields for part in get_args(kind) if _is_figures(part)]
             for column in parts[0] if parts else [name]:
                 yield from (column, *_SPEEDUPS.get(column, ()))

@@ -5,7 +5,7 @@ import unicodedata
 from assay.config import Config
 from assay.report import count, divergence, number, percent
 from assay.report.ranking import Advice, Pick, advise, contests
-from assay.report.rows import Failures, Problem, problems, report_rows, tally, unanswered
+from assay.report.rows import Failures, RowProblem, problems, report_rows, tally, unanswered
 
 
 def short_version(config: Config, failures: Failures) -> str:
@@ -22,7 +22,7 @@ def short_version(config: Config, failures: Failures) -> str:
     return "\n".join(map(_printable, lines))
 
 
-def _lines(found: Advice, faults: list[Problem]) -> list[str]:
+def _lines(found: Advice, faults: list[RowProblem]) -> list[str]:
     contest = found.contest
     place = contest.model, contest.device
     lines = [" on ".join(place) + (f" at {found.conditions}:" if found.conditions else ":")]

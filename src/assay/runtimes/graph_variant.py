@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from assay.config import Parity, Settings, Variant
+from assay.config import ParitySection, Settings, Variant
 from assay.config.base import AnyCase, Count, KeyProblem, Section, Whole
 from assay.model.architecture import Architecture
 from assay.model.outline import Abilities
@@ -58,7 +58,7 @@ class GraphVariant(Variant):
     def resolved_own(self) -> dict[str, Any]:
         return super().resolved_own | {"activations": self.resolved_activations}
 
-    def problem_with(self, parity: Parity) -> KeyProblem | None:
+    def problem_with(self, parity: ParitySection) -> KeyProblem | None:
         if self.static and self.static.context < parity.length:
             return KeyProblem(
                 "static.context",

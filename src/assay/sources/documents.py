@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from assay.config.base import suggest
-from assay.config.sections import MOST_PROMPTS, Answers, file_of
+from assay.config.sections import MOST_PROMPTS, AnswersSection, file_of
 from assay.config.text import LONGEST_ROW, plain, read_lines, read_start
 from assay.errors import AssayError
 from assay.sources.tables import READERS, Located, parse_json, suffix_of
@@ -161,7 +161,7 @@ def read_prompts(path: Path, column: str | None) -> Iterator[PromptRow]:
         raise AssayError(f"{path} holds no prompt. Write one per line.")
 
 
-def report_prompts(answers: Answers) -> list[Document]:
+def report_prompts(answers: AnswersSection) -> list[Document]:
     """Those of the config and of the files that it names, each once."""
     prompts = list[Document]()
     for entry in answers.prompts:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from assay.artifact import CARD, LICENCES, SOURCE_CARD
-from assay.config import Model
+from assay.config import ModelEntry
 from assay.config.text import LONGEST_ROW, read_text, user_path
 from assay.errors import AssayError
 from assay.records import MANIFEST, Manifest
@@ -115,7 +115,7 @@ def chat_templates(folder: Path) -> dict[str, str]:
     return found | {name: read_text(path, LONGEST_ROW) for name, path in files.items()}
 
 
-def local_files(model: Model) -> list[Path]:
+def local_files(model: ModelEntry) -> list[Path]:
     """Every local file that it is made from, notes included. A base's come before its adapter's."""
     files, small = [], (*COMPANIONS, *TEMPLATES, *[CODE] * model.trust_remote_code)
     for part in reversed(_local_parts(model)):
@@ -124,13 +124,13 @@ def local_files(model: Model) -> list[Path]:
     return files
 
 
-def local_folders(model: Model) -> list[Path]:
+def local_folders(model: ModelEntry) -> list[Path]:
     """Every folder of the user's that it is read from: its own, its bases' and its cache."""
     cache = [user_path(model.cache)] if model.cache else []
     return list(dict.fromkeys([*(part.folder for part in _local_parts(model)), *cache]))
 
 
-def _local_parts(model: Model) -> list[Part]:
+def _local_parts(model: ModelEntry) -> list[Part]:
     """Of a model on a hub, only a local `base` has any."""
     if not model.is_local and model.base is not None:
         model = model.model_copy(update={"source": model.base, "base": None})

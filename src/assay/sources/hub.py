@@ -14,7 +14,7 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
 from assay.artifact import is_note
-from assay.config import Model
+from assay.config import ModelEntry
 from assay.config.text import user_path
 from assay.errors import AssayError, DownloadError, describe
 from assay.progress import note, warn
@@ -48,7 +48,7 @@ class _Repository:
     They are listed before any is asked for, so a failed request never passes for an absent file.
     """
 
-    model: Model
+    model: ModelEntry
     folder: Path  # named after the commit
     names: Collection[str]
     transfer: Callable[[list[str]], None]
@@ -84,9 +84,9 @@ class _Repository:
 class Source:
     """A model's parts, from the outermost adapter to the base. At first only their configs."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelEntry) -> None:
         self._model = model
-        self._repositories: dict[Model, _Repository] = {}
+        self._repositories: dict[ModelEntry, _Repository] = {}
         self.parts = list(lineage(model, self._listing))
 
     def fetch(self) -> None:
@@ -100,7 +100,7 @@ class Source:
                 "If it is a chat model, run once without HF_HUB_OFFLINE."
             )
 
-    def _listing(self, model: Model) -> Listing:
+    def _listing(self, model: ModelEntry) -> Listing:
         if model not in self._repositories:
             try:
                 repository = (_modelscope if model.hub == "modelscope" else _hugging_face)(model)
@@ -115,7 +115,7 @@ class Source:
         return self._repositories[model].folder, self._repositories[model].names
 
 
-def fetch_config(model: Model) -> Path:
+def fetch_config(model: ModelEntry) -> Path:
     """The folder with the config of the model, or of an adapter's base. No weight is fetched."""
     return Source(model).parts[-1].folder
 
@@ -135,7 +135,7 @@ def _fill(repository: _Repository, adapter: str | None) -> None:
         _check_whole(repository.model, folder / name)
 
 
-def _hugging_face(model: Model) -> _Repository:
+def _hugging_face(model: ModelEntry) -> _Repository:
     name = model.source
     get_one = partial(hf_hub_download, name, cache_dir=_cache(model))
 
@@ -168,7 +168,7 @@ def _snapshot(get_one: Callable[..., object]) -> Path | None:
         raise
 
 
-def _listed(model: Model, folder: Path) -> list[str] | None:
+def _listed(model: ModelEntry, folder: Path) -> list[str] | None:
     """A commit's files never change, so the hub's answer is kept, and serves while it is down.
 
     None if it is offline and no answer has been kept.
@@ -188,7 +188,7 @@ def _listed(model: Model, folder: Path) -> list[str] | None:
     return names
 
 
-def _modelscope(model: Model) -> _Repository:
+def _modelscope(model: ModelEntry) -> _Repository:
     if not find_spec("modelscope_hub"):
         raise AssayError(
             "hub: modelscope needs ModelScope's client, which is not installed. "
@@ -205,7 +205,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, p) and name.count("/") == p.count("/") for p in patterns)
 
 
-def _check_whole(model: Model, path: Path) -> None:
+def _check_whole(model: ModelEntry, path: Path) -> None:
     """A file that was uploaded in part arrives without complaint, and again each time."""
     if not path.exists():
         raise AssayError(
@@ -222,7 +222,7 @@ def _check_whole(model: Model, path: Path) -> None:
             ) from None
 
 
-def _cache(model: Model) -> Path | None:
+def _cache(model: ModelEntry) -> Path | None:
     if model.cache is None:
         return None
     folder = user_path(model.cache).resolve()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from assay.config import Model
+from assay.config import ModelEntry
 from assay.config.text import user_path
 from assay.errors import AssayError
 from assay.sources import read_json
@@ -42,7 +42,7 @@ class NotOnHubError(AssayError):
 
 @dataclass(frozen=True)
 class Part:
-    model: Model
+    model: ModelEntry
     folder: Path
     adapter: str | None  # the name of its file. None for the weights that the adapters change.
     warning: str | None = None  # for the download to give, since a lineage is read many times
@@ -53,7 +53,9 @@ class Part:
         return None if self.model.is_local else self.folder.name
 
 
-def lineage(model: Model, on_hub: Callable[[Model], Listing] | None = None) -> Iterator[Part]:
+def lineage(
+    model: ModelEntry, on_hub: Callable[[ModelEntry], Listing] | None = None
+) -> Iterator[Part]:
     """The model, its base if it is an adapter, and so on. Without `on_hub`, it ends at a hub."""
     adapters: list[Path] = []
     while model.is_local or on_hub:
@@ -82,7 +84,7 @@ def lineage(model: Model, on_hub: Callable[[Model], Listing] | None = None) -> I
             model = _base_of(model, folder, config)
 
 
-def local_base(model: Model) -> Path | None:
+def local_base(model: ModelEntry) -> Path | None:
     """The folder with the model's config and weights, unless it takes a hub to find them."""
     return next((part.folder for part in lineage(model) if part.adapter is None), None)
 
@@ -117,7 +119,7 @@ def _read_adapter_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _local(model: Model) -> Listing:
+def _local(model: ModelEntry) -> Listing:
     folder = model.folder
     if folder.suffix.lower() == ".gguf" and not os.path.isdir(folder):  # noqa: PTH112
         raise AssayError(f"{model.source} is a GGUF file. {_NOT_GGUF}")
@@ -138,7 +140,10 @@ def _holds_base(names: Collection[str]) -> bool:
 
 
 def _names_another_base(
-    adapter: Model, folder: Path, config: dict[str, Any], on_hub: Callable[[Model], Listing] | None
+    adapter: ModelEntry,
+    folder: Path,
+    config: dict[str, Any],
+    on_hub: Callable[[ModelEntry], Listing] | None,
 ) -> bool:
     """Such a base goes before the weights beside the adapter, which may have it merged in."""
     if (base := _named_base(adapter, folder, config)) is None:
@@ -157,7 +162,7 @@ def _names_another_base(
     return _holds_base(names)
 
 
-def _of_weights_beside(adapter: Model) -> str:
+def _of_weights_beside(adapter: ModelEntry) -> str:
     return (
         f"the adapter in {adapter.name} is merged into the weights beside it. If they have it "
         "merged in already, it is applied twice: then remove the adapter's files, or name its "
@@ -165,7 +170,7 @@ def _of_weights_beside(adapter: Model) -> str:
     )
 
 
-def _of_inner_adapters(model: Model, names: Collection[str]) -> str | None:
+def _of_inner_adapters(model: ModelEntry, names: Collection[str]) -> str | None:
     inner = sorted(n.rpartition("/")[0] for n in names if n.endswith(f"/{ADAPTER_CONFIG}"))
     if not inner:
         return None
@@ -175,7 +180,7 @@ def _of_inner_adapters(model: Model, names: Collection[str]) -> str | None:
     )
 
 
-def _adapter_file(model: Model, names: Collection[str]) -> str | None:
+def _adapter_file(model: ModelEntry, names: Collection[str]) -> str | None:
     file = next((name for name in ADAPTER_WEIGHTS if name in names), None)
     if file and ADAPTER_CONFIG not in names:
         raise AssayError(
@@ -189,7 +194,7 @@ def _adapter_file(model: Model, names: Collection[str]) -> str | None:
     return file
 
 
-def _require_model(model: Model, folder: Path, names: Collection[str]) -> None:
+def _require_model(model: ModelEntry, folder: Path, names: Collection[str]) -> None:
     """Say what is there in its place."""
     has_config = "config.json" in names
     if has_config and any(map(_WEIGHTS.fullmatch, names)):
@@ -211,7 +216,7 @@ def _require_model(model: Model, folder: Path, names: Collection[str]) -> None:
         raise AssayError(f"{lack}. Name a model in transformers' format{others}.")
 
 
-def _require_float(base: Model, folder: Path) -> None:
+def _require_float(base: ModelEntry, folder: Path) -> None:
     if method := quantized_with(folder):
         raise AssayError(
             f"the adapter's base {base.source} is quantized with {method}, and an adapter is "
@@ -219,7 +224,7 @@ def _require_float(base: Model, folder: Path) -> None:
         )
 
 
-def _base_of(adapter: Model, folder: Path, config: dict[str, Any]) -> Model:
+def _base_of(adapter: ModelEntry, folder: Path, config: dict[str, Any]) -> ModelEntry:
     if adapter.base is not None:
         return _with_source(adapter, adapter.base)
     if not isinstance(named := config.get(BASE), str) or not named:
@@ -235,7 +240,7 @@ def _base_of(adapter: Model, folder: Path, config: dict[str, Any]) -> Model:
     return base
 
 
-def _named_base(adapter: Model, folder: Path, config: dict[str, Any]) -> Model | None:
+def _named_base(adapter: ModelEntry, folder: Path, config: dict[str, Any]) -> ModelEntry | None:
     """None if the config names neither a folder nor what may be a hub id."""
     if not isinstance(named := config.get(BASE), str) or not named:
         return None
@@ -248,6 +253,6 @@ def _named_base(adapter: Model, folder: Path, config: dict[str, Any]) -> Model |
     return None if base.is_local else base
 
 
-def _with_source(adapter: Model, source: object, revision: object = None) -> Model:
+def _with_source(adapter: ModelEntry, source: object, revision: object = None) -> ModelEntry:
     revision = revision if isinstance(revision, str) else None
     return adapter.model_copy(update={"source": str(source), "revision": revision, "base": None})

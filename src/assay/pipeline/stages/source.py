@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from assay import layout
-from assay.config import Config, Model
+from assay.config import Config, ModelEntry
 from assay.errors import AssayError
 from assay.model import foreseen
 from assay.model.outline import Outline
@@ -22,7 +22,7 @@ class Download(Stage):
     modules = ("assay.checkpoint.pin",)
 
     @property
-    def entry(self) -> Model:
+    def entry(self) -> ModelEntry:
         return self.config.models[self.model]
 
     def inputs(self) -> dict[str, Stage]:

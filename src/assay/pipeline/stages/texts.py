@@ -5,7 +5,7 @@ from typing import Any
 
 from assay import artifact, layout
 from assay.config import Config, Settings
-from assay.config.sections import BUILT_IN_PROMPTS, Calibration, Parity
+from assay.config.sections import BUILT_IN_PROMPTS, CalibrationSection, ParitySection
 from assay.config.text import user_path
 from assay.errors import AssayError
 from assay.measure.memory import sampling_batch, session_bytes
@@ -36,7 +36,7 @@ class Texts(Tokenizing):
     is_shelved, modules = True, ("assay.measure.texts",)
 
     @property
-    def section(self) -> Calibration | Parity:
+    def section(self) -> CalibrationSection | ParitySection:
         return self.config.texts[self.wildcards["purpose"]]
 
     def inputs(self) -> dict[str, Stage]:
