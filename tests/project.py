@@ -40,6 +40,8 @@ class Project:
         return [*own, *(arguments or ["results/report.csv"])]
 
     def run(self, *arguments, quiet=False, **variables):
+        if "PYTHONPATH" in variables and "PYTHONPATH" in os.environ:
+            variables["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
         done = subprocess.run(
             self.command(*arguments),
             cwd=self.folder,

@@ -66,7 +66,7 @@ def test_the_comparison_notices_a_difference(clean, project):
 def test_runs_exclude_each_other_and_a_killed_runs_jobs_are_stopped(project, tmp_path):
     project.config["benchmark"]["runs"] = 10**7
     with start(project, tmp_path / "first.log") as first:
-        while not any("time_trial" in " ".join(p.cmdline()) for p in children(first)):
+        while not any("assay.measure.trial" in " ".join(p.cmdline()) for p in children(first)):
             assert first.poll() is None
             time.sleep(0.1)
         try:

@@ -4,6 +4,7 @@ After raising one, record the new outputs by running this file with --record.
 """
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,9 @@ def signature_of(job):
         names = [matrix.weight for matrix in source.outline.matrices]
         errors = [float(np.square(ours.floats(n) - source.floats(n)).mean()) for n in names]
         return [digest(sorted(contents)), float(np.mean(errors))]
+    # OpenVINO numbers its nodes through a whole process.
+    graphs = {p.name: re.sub(r"_\d+", "", p.read_text()) for p in job.output.glob("*.xml")}
+    contents = contents | graphs
     # The tokenizer's check names the GenAI library, which is a setting.
     return [digest({n: v for n, v in contents.items() if n not in ("#check", "#tokenizer")})]
 

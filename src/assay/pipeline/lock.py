@@ -7,7 +7,6 @@ not, so whoever gets that one knows that the rest is left over.
 import atexit
 import fcntl
 import os
-import shutil
 import socket
 import sys
 import time
@@ -52,7 +51,8 @@ def lock_folder() -> None:
         print("The last run was killed. Stopping its jobs, and going on.", file=sys.stderr)
         _stop_submitted_jobs()
         _stop_local_jobs()
-        shutil.rmtree(_THEIRS, ignore_errors=True)
+        for left in _THEIRS.glob("*"):
+            left.unlink()
     file.truncate(0)
     file.write(f"{host} {os.getpid()}")
     file.flush()
