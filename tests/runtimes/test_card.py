@@ -12,6 +12,7 @@ import yaml
 import assay
 from assay.artifact import verify
 from assay.cli import main
+from assay.config import Limits
 from assay.errors import AssayError
 from assay.report.card import write_card
 
@@ -158,7 +159,7 @@ def measured(builds, tmp_path):
     (tmp_path / "cpu").mkdir()
     record = shutil.copy(builds.root / f"{built.name}-4.json", tmp_path / "cpu" / "default.json")
     folder = shutil.copytree(built, tmp_path / "copy")
-    return folder, lambda: write_card(folder, [record], {"default": {}}, tmp_path / "card.md")
+    return folder, lambda: write_card(folder, [record], {"default": Limits()}, tmp_path / "card.md")
 
 
 def test_a_deleted_card_fails_no_job(measured, tmp_path):
@@ -233,7 +234,7 @@ def test_quality_replaces_the_last_section_and_spoils_no_hash(builds, tmp_path):
     (tmp_path / "cpu").mkdir()
     record = shutil.copy(builds.root / f"{built.name}-4.json", tmp_path / "cpu" / "default.json")
     for limit, verdict in [(1e-9, "| **Not met:** kl_mean "), (9, "| Met |")]:
-        write_card(folder, [record], {"default": {"kl_mean": limit}}, tmp_path / "card.md")
+        write_card(folder, [record], {"default": Limits(kl_mean=limit)}, tmp_path / "card.md")
         card = (folder / "README.md").read_text(encoding="utf-8")
         assert verdict in card
     assert card.count(f"| cpu | default | {figures['kl_mean']:.3g} |") == 1
