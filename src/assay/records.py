@@ -109,6 +109,7 @@ class Manifest(ModelRecord):
 
     versions: dict[str, str] = {}
     files: dict[str, FileDigest] = {}
+    card: str | None = None  # a variant's README.md as it was written, without its figures
 
     @classmethod
     def read(cls, path: Path) -> Self:

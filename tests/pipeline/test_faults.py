@@ -87,14 +87,19 @@ def test_a_rebuild_keeps_what_the_user_put_in_a_variant(project):
     (folder / ".git").mkdir()
     (folder / ".git/HEAD").write_text("ref")
     (folder / "serve.py").write_text("print()")
-    (folder / "README.md").write_text("Ours.\n" + (folder / "README.md").read_text())
+    (folder / "README.md").write_text(f"Ours.\n{(folder / 'README.md').read_text()}\nMore.\n")
     (folder / "tokenizer_config.json").write_text("{}")
     without_gptq(project)
     outcome = project.run("results/t/cards/v.md")
     assert outcome.code == 0
     assert [(folder / name).read_text() for name in (".git/HEAD", "serve.py")] == ["ref", "print()"]
     card, record = (folder / "README.md").read_text(), project.read("t/parity/v/cpu/default.json")
-    assert card.startswith("Ours.\n")
+    assert (card[:6], card[-8:], "int8" in card, "int4" in card) == (
+        "Ours.\n",
+        "\n\nMore.\n",
+        True,
+        False,
+    )
     assert f"| {json.loads(record)['figures']['kl_mean']:.3g} |" in card
     kept = "results/_set_aside/t/variants/v/tokenizer_config.json"
     assert (Path(kept).read_text(), kept in outcome.text) == ("{}", True)
@@ -178,12 +183,12 @@ def test_an_unrelated_report_is_neither_believed_nor_lost(project):
     shutil.rmtree("results")
     shutil.rmtree(".snakemake")
     Path("results").mkdir()
-    Path("results/report.csv").write_text("region,sales\n")
+    Path("results/report.csv").write_text("model,accuracy\n")
     Path("model/model.safetensors").write_bytes(b"truncated")
     outcome = project.run()
     assert (outcome.code, project.statuses()) == (1, [("v", "error")])
     assert "1 row: 1 failed" in outcome.text
-    assert Path("results/_set_aside/report.csv").read_text() == "region,sales\n"
+    assert Path("results/_set_aside/report.csv").read_text() == "model,accuracy\n"
 
 
 def clean(*flags):

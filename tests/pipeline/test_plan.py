@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from assay import layout
+from assay.checkpoint import pin
 from assay.config import Config
 from assay.config.loading import load_config
 from assay.errors import AssayError
-from assay.pipeline import STAGES, adopt, store
+from assay.pipeline import STAGES, Slot, adopt, clean, store
 from assay.pipeline.plan import Plan
 from assay.quantize.methods import Gptq
 from assay.records import Manifest
@@ -180,6 +181,83 @@ def test_files_for_other_readers_may_be_edited(config):
     assert due(config) == {}
 
 
+@pytest.mark.parametrize(
+    "added", ["\nMine.\n", "\n### Deployment\n\n| a |\n", "\n## Quality\n\nGood.\n"]
+)
+def test_text_after_a_cards_figures_is_the_users(config, added):
+    card = Path("results/m/variants/rtn/README.md")
+    card.write_text(card.read_text() + added)
+    assert due(config) == {}
+    make(changed("variants", rtn={"runtime": "onnxruntime", "precision": "int8"}))
+    assert card.read_text().endswith(f"| Met |\n{added}")
+    assert (card.read_text().count("Against"), "int4" in card.read_text()) == (1, False)
+
+
+def test_an_edit_that_our_change_overlaps_is_kept_with_ours_beside_it(config):
+    folder = Path("results/m/variants/rtn")
+    (folder / "README.md").write_text("All mine.\n")
+    make(changed("variants", rtn={"runtime": "onnxruntime", "precision": "int8"}))
+    assert (folder / "README.md").read_text().startswith("All mine.\n")
+    assert "onnxruntime, int8" in (folder / "README.new.md").read_text()
+
+
+def test_an_edited_licence_stays_until_the_models_own_changes(config):
+    shipped, other = Path("results/m/variants/rtn/LICENSE"), {"precision": "int8"}
+    Path("model/LICENSE").write_text("Free.")
+    make(config)
+    shipped.write_text("Free, says me.")
+    make(config := changed("variants", rtn=SETTINGS["variants"]["rtn"] | other))
+    assert shipped.read_text() == "Free, says me."
+    Path("model/LICENSE").write_text("Not for sale.")
+    make(config)
+    kept = Path(layout.SET_ASIDE, "m/variants/rtn/LICENSE")
+    assert (shipped.read_text(), kept.read_text()) == ("Not for sale.", "Free, says me.")
+
+
+def test_an_edited_table_is_set_aside(config):
+    Path(layout.SUMMARY).write_text(edited := Path(layout.SUMMARY).read_text() + "my note\n")
+    assert make(config) == {"summary": 1}
+    assert Path(layout.SET_ASIDE, "summary.csv").read_text() == edited
+
+
+@pytest.mark.parametrize("way", ["its manifest is lost", "a file is added"])
+def test_no_stray_file_stays_in_a_source(config, way):
+    (stray := Path("results/m/source/added_tokens.json")).write_text("Of another model.")
+    if way == "its manifest is lost":
+        Path("results/m/source/manifest.json").unlink()
+    assert (make(config), stray.exists()) == ({"download": 1}, False)
+    assert Path(layout.SET_ASIDE, "m/source", stray.name).read_text() == "Of another model."
+
+
+@pytest.mark.parametrize(
+    ("file", "keys"),
+    [
+        ("generation_config.json", {"temperature": 0.5}),
+        ("config.json", {"transformers_version": "9"}),
+    ],
+)
+def test_a_field_that_no_session_reads_reruns_no_measurement(config, file, keys):
+    path = Path("model", file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+    way = {"model": "m", "variant": "rtn", "device": "cpu", "settings": "default"}
+    ran = make(config, layout.PARITY, **way) + make(
+        config, layout.BENCHMARK, **way, batch="1", sequence="8"
+    )
+    assert ran.keys().isdisjoint({"quantize", "reference", "parity", "benchmark"})
+
+
+def test_a_hub_model_is_fetched_again_at_its_commit_unless_that_is_forced(config, monkeypatch):
+    on_hub, asked = Config(**SETTINGS | {"models": {"m": "a/b"}}), []
+    job = STAGES[layout.SOURCE](on_hub, {"model": "m"})
+    pinned = {"settings": job.entry.recorded, "revision": "abc"}
+    Manifest.read(job.output).model_copy(update=pinned).write(job.output)
+    monkeypatch.setattr(pin, "_fetch", lambda model: asked.append(model.revision) or 1 / 0)
+    for is_forced in (False, True):
+        with pytest.raises(ZeroDivisionError):
+            job.run(Path("new"), Slot(is_forced=is_forced))
+    assert asked == ["abc", None]
+
+
 def test_a_later_releases_result_is_not_replaced(config):
     record = Path("results/m/parity/rtn/cpu/default.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
@@ -259,6 +337,22 @@ def test_the_first_releases_weights_are_adopted(first_release, has_metadata):
     if not has_metadata:
         shutil.rmtree(adopt.METADATA)
     assert not due(first_release).keys() & {"quantize", "texts"}
+
+
+def test_clean_spares_copies_of_the_first_releases_results(first_release):
+    shutil.copytree("results/tiny", "results/tiny-backup", symlinks=True)
+    shutil.copytree("results/tiny/weights/gptq-int4", "results/tiny/weights/gptq-int4-keep")
+    adopt.adopt(adopt.adoptable(first_release))
+    assert [one.path for one in clean.leftovers(first_release)] == [adopt.METADATA]
+
+
+def test_weights_of_another_text_are_not_adopted(first_release):
+    shutil.rmtree(adopt.METADATA)
+    manifest = Manifest.read(text := Path("results/tiny/texts/calibration"))
+    manifest.settings["samples"] = 4
+    manifest.write(text)
+    os.utime(text / "manifest.json", (1, 1))
+    assert Path("results/tiny/weights/gptq-int4") not in adopt.adoptable(first_release)
 
 
 def test_weights_of_another_model_are_not_adopted(first_release):

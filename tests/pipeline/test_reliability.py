@@ -104,10 +104,10 @@ def children(process):
 
 def test_a_crash_in_native_code_is_one_failed_row(project, tmp_path):
     crashing = """
-import ctypes, sys
+import ctypes, sys, traceback
 def hook(event, arguments):
     if event == "open" and str(arguments[0]).endswith("variants/int4/config.json"):
-        if "onnxruntime" in sys.modules:
+        if any("runtimes/onnx/run" in frame.filename for frame in traceback.extract_stack()):
             ctypes.string_at(0)
 sys.addaudithook(hook)
 """

@@ -87,7 +87,11 @@ def signature_of(job):
     graphs = {p.name: re.sub(r"_\d+", "", p.read_text()) for p in job.output.glob("*.xml")}
     contents = contents | graphs
     # The tokenizer's check names the GenAI library, which is a setting.
-    return [digest({n: v for n, v in contents.items() if n not in ("#check", "#tokenizer")})]
+    return [
+        digest(
+            {n: v for n, v in contents.items() if n not in ("#check", "#tokenizer", "#size_bytes")}
+        )
+    ]
 
 
 @pytest.fixture(scope="module")

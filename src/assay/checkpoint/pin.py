@@ -69,9 +69,12 @@ _TEXT_AS_PARTS = (
 )
 
 
-def download(model: ModelEntry, output: Path) -> None:
+def download(model: ModelEntry, output: Path, commit: str | None = None) -> None:
+    """`commit` is the one that its revision stood for when it was first pinned."""
     note(f"fetching {model.source}")
-    *adapters, base = parts = _fetch(model)
+    *adapters, base = parts = _fetch(
+        model.model_copy(update={"revision": commit or model.revision})
+    )
     found, traced = base.folder, is_traced(base.folder)
     is_original = text_config(found)["model_type"] in ORIGINALS
     own_code = model.trust_remote_code and not is_original

@@ -28,10 +28,11 @@ STAGES: dict[str, type["Stage"]] = {}  # by their pattern in `layout`
 
 
 class Slot(NamedTuple):
-    """What a job was given to run on."""
+    """What a job was given to run on, and whether the user forced it."""
 
     threads: int = 1
     device: str = "cpu"
+    is_forced: bool = False
 
 
 class Work(NamedTuple):
@@ -57,6 +58,7 @@ class Stage(ABC):
     beside: ClassVar[tuple[str, ...]] = ()  # the further outputs of a document
     unkeyed: ClassVar[tuple[str, ...]] = ()  # the inputs that it needs, but that decide nothing
     carries_notes: ClassVar[bool] = False  # whether it repeats its inputs' licences and names
+    takes_users_files: ClassVar[bool] = True  # in its folder, where no consumer would read them
     is_timed: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -123,6 +125,10 @@ class Stage(ABC):
         """Beyond the hashes of its own files."""
         return True
 
+    def looks_ours(self, path: Path) -> bool:
+        """Of a document's file whose hash is not known."""
+        return True
+
     @property
     def is_repeatable(self) -> bool:
         """Whether the same key is sure to give the same contents."""
@@ -170,7 +176,7 @@ class Stage(ABC):
 
     def work(self, outline: Outline) -> Work:
         """Most stages go through a model one layer or table at a time."""
-        return Work(2 * largest_part_bytes(outline))
+        return Work(largest_part_bytes(outline))
 
     @abstractmethod
     def run(self, output: Path, slot: Slot) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from assay import layout
-from assay.artifact import is_note, sha256
+from assay.artifact import is_note, origin, sha256
 from assay.config import Config
 from assay.pipeline import STAGES, Contents, Stage
 from assay.pipeline.plan import key_of, stamp_of, stored
@@ -22,7 +22,7 @@ from assay.sources.files import INDEX
 
 METADATA = Path("results/.metadata")  # that release's place for Snakemake's records
 _LINK = Path(".snakemake/metadata")
-_HOLDS_A_PATH = re.compile(rb'":\s*"/')
+_HOLDS_A_PATH = re.compile(rb'(_path|_file)":\s*"[^"]*/|":\s*"/')
 
 
 def unlink_metadata() -> None:
@@ -34,9 +34,9 @@ def unlink_metadata() -> None:
 def adoptable(config: Config) -> dict[Path, str]:
     """The key that each would have if this release had made it."""
     keys: dict[Path, str] = {}
-    for folder in Path(layout.RESULTS).glob("*/source"):
-        source = STAGES[layout.SOURCE](config, {"model": folder.parent.name})
-        if (manifest := manifest_in(folder)) and manifest.key is None:
+    for model in config.models:
+        source = STAGES[layout.SOURCE](config, {"model": model})
+        if (manifest := manifest_in(source.output)) and manifest.key is None:
             keys |= _source(source, manifest) | _texts(source) | _weights(source)
     return keys
 
@@ -44,13 +44,12 @@ def adoptable(config: Config) -> dict[Path, str]:
 def adopt(keys: dict[Path, str]) -> None:
     """Each before its inputs, whose manifests are the evidence for it."""
     for folder, key in reversed(keys.items()):
-        stamp = {"key": key, "target": str(folder)}
-        Manifest.read(folder).model_copy(update=stamp).write(folder)
+        Manifest.read(folder).model_copy(update={"key": key}).write(folder)
 
 
 def _source(job: Stage, manifest: Manifest) -> dict[Path, str]:
     """If pinning the user's folder is sure to give the same files. It is then pinned again."""
-    if job.model not in job.config.models or not job.is_repeatable:
+    if job.version > 1 or not job.is_repeatable:
         return {}
     now = {path.name: file_hash(path) for path in job.files() if not is_note(path.name)}
     then = {name: one.sha256 for name, one in manifest.files.items() if not is_note(name)}
@@ -80,7 +79,12 @@ def _weights(source: Stage) -> dict[Path, str]:
     for job in _keyless(source, layout.WEIGHTS, "recipe"):
         settings, inputs = WeightsManifest.read(job.output).settings, {"source": source}
         if settings.calibration:
-            inputs["calibration"] = source.of(layout.TEXTS, purpose="calibration")
+            inputs["calibration"] = text = source.of(layout.TEXTS, purpose="calibration")
+            if (
+                getattr(manifest_in(text.output), "settings", None)
+                != settings.calibration.model_dump()
+            ):
+                continue
         if settings.method == "distill":
             start = re.sub(r"-s\d+", "", job.output.name.replace("distill", "gptq"))
             inputs["start"] = source.of(layout.WEIGHTS, recipe=start)
@@ -97,6 +101,7 @@ def _keyless(source: Stage, pattern: str, wildcard: str) -> list[Stage]:
         source.of(pattern, **{wildcard: folder.name})
         for folder in sorted(parent.glob("[!.]*"), reverse=True)  # gptq before distill
         if (manifest := manifest_in(folder)) and manifest.key is None
+        if STAGES[pattern].version == 1 and origin(folder) == origin(source.output)
     ]
 
 
@@ -110,9 +115,9 @@ def _read_by(job: Stage, inputs: dict[str, Stage]) -> dict[str, Contents] | None
     return read
 
 
-def _was_made_from(output: Path, origin: Path) -> bool:
+def _was_made_from(output: Path, basis: Path) -> bool:
     """By the checksum that Snakemake noted. If that was not copied along, by the files' times."""
-    made, used = output / MANIFEST, origin / MANIFEST
+    made, used = output / MANIFEST, basis / MANIFEST
     name = base64.urlsafe_b64encode(str(made).encode()).decode()
     for path in (METADATA / name, _LINK / name):
         noted: dict[str, Any] = json.loads(path.read_bytes()) if path.is_file() else {}

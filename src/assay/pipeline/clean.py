@@ -66,8 +66,9 @@ def leftovers(config: Config) -> list[Leftover]:
         if job.output not in needed and not _is_on_request(job) and (leftover := _ours(job))
     ]
     for folder in Path().glob(layout.SHELF.format(model="*", key="*")):
-        manifest = store.manifest_in(folder)
-        if manifest and Path(manifest.target or folder).parts[:2] == folder.parts[:2]:
+        model, manifest = folder.parts[1], store.manifest_in(folder)
+        made_for = manifest and manifest.target and Path(manifest.target).parts[1]
+        if manifest and (made_for == model if made_for else model in config.models):
             found.append(_in_folder(folder))
     for parent in {Path(_WILDCARD.sub("*", pattern)).parent for pattern in STAGES}:
         names = (".*.partial", "..*.new.scratch", ".*.new")  # of jobs that were killed

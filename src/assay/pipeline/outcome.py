@@ -8,7 +8,7 @@ from assay import layout
 from assay.config import Config
 from assay.config.settings import DEFAULT
 from assay.errors import AssayError, describe
-from assay.pipeline import Stage
+from assay.pipeline import Stage, store
 from assay.pipeline.plan import Plan
 from assay.pipeline.stages.tables import Summary
 from assay.pipeline.worker import failure_in
@@ -30,7 +30,9 @@ def conclude(
     tables = [job for job in wanted if isinstance(job, Summary)]
     try:
         for table in (table for table in tables if table.output in failures):
+            store.make_room(table)
             table.write(failures)
+            store.commit(table, None)
     except OSError as error:
         problems.append(f"The tables were not written: {describe(error)}")
         raise AssayError("\n".join(["", *problems])) from None

@@ -17,7 +17,7 @@ from assay.pipeline.store import Stamp, digest, file_hash
 from assay.records import FailedRecord, Manifest, Record
 
 _NOTES = ("source", "revision", "bases")  # the fields that only name the model
-_NO_CONTENTS = {"key", "notes", "target", "checksum", "versions", "files", *_NOTES}
+_NO_CONTENTS = {"key", "notes", "target", "card", "checksum", "versions", "files", *_NOTES}
 
 
 class Verdict(NamedTuple):

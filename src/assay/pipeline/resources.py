@@ -109,8 +109,8 @@ class Resources:
             return Work()
         if outline := self._outline(job.model):
             return job.work(outline)
-        floats = 4 * self._weights(job.model)  # until transformers has loaded it
-        return Work(floats, floats)
+        weights = self._weights(job.model)  # a guess, until transformers has loaded it
+        return Work(2 * weights, 4 * weights)
 
     def _has_gpus(self) -> bool:
         if not self.largest:

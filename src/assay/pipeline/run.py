@@ -197,7 +197,7 @@ class Run:
 
     def _launch(self, job: Stage, log: Path, context: Mapping[str, Any]) -> bool:
         resources = context["resources"]
-        slot = Slot(context["threads"], resources.device)
+        slot = Slot(context["threads"], resources.device, job.output in self._forced)
         if isinstance(job, OutsideTool):
             command = shlex.join(map(str, ["python", *job.arguments(slot.threads), job.output]))
             return _succeeds(f"{command} >{shlex.quote(str(log))} 2>&1", context)

@@ -16,14 +16,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from assay import layout
-from assay.artifact import CARD, is_editable, is_note, sha256
+from assay.artifact import CARD, is_editable, sha256
 from assay.errors import AssayError
 from assay.pipeline import Stage
 from assay.progress import warn
 from assay.records import MANIFEST, Manifest, Record, write_text
-from assay.report.card import split_card
+from assay.report.card import merged_card, split_card
 
 TIMESTAMP = ".snakemake_timestamp"
+_NEW_CARD = "README.new.md"
 _HASHES = Path(".snakemake/hashes")
 _REMEMBERED_FROM = 1 << 20  # bytes
 _CLOCK_NS = 2 * 10**9  # the coarsest file systems count time in twos
@@ -68,9 +69,21 @@ def shelf(job: Stage, key: str) -> Path:
     return Path(layout.SHELF.format(model=job.model, key=f"{job.output.name}-{key}"))
 
 
-def commit(job: Stage, stamp: Stamp) -> None:
-    """Make what the job wrote its output."""
-    new, fields = staging(job), stamp._asdict() | {"target": str(job.output)}
+def make_room(job: Stage) -> None:
+    """For a document. What is in its place is ours by its hash, or if that is lost, by its look."""
+    try:
+        known = getattr(Record.read(sidecar(job)), "files", {})
+    except AssayError:
+        known = {}
+    for path in filter(Path.is_file, job.products):
+        is_ours = sha256(path) == known[path.name] if path.name in known else job.looks_ours(path)
+        if not is_ours:
+            set_aside(path)
+
+
+def commit(job: Stage, stamp: Stamp | None) -> None:
+    """Make what the job wrote its output. A table with failed rows has no stamp."""
+    new, fields = staging(job), (stamp._asdict() if stamp else {}) | {"target": str(job.output)}
     if job.form == "document":
         files = {path.name: sha256(path) for path in job.products}
         Record.model_validate(fields | {"files": files}).write(sidecar(job))
@@ -80,7 +93,7 @@ def commit(job: Stage, stamp: Stamp) -> None:
     else:
         manifest = Manifest.read(new)
         is_unlisted = (new / CARD).exists() and CARD not in manifest.files
-        card = {"card": _card_hash(new / CARD)} if is_unlisted else {}
+        card = {"card": _without_figures(new / CARD)} if is_unlisted else {}
         manifest.model_copy(update=fields | card).write(new)
         settle(job)
 
@@ -132,7 +145,7 @@ def own_files(folder: Path) -> list[Path]:
         if (path := folder / name).is_symlink()  # which holds nothing itself
         or (path.is_file() and file_hash(path) == listed.sha256)
     ]
-    if (folder / CARD).is_file() and _card_hash(folder / CARD) == getattr(manifest, "card", None):
+    if (folder / CARD).is_file() and _without_figures(folder / CARD) == manifest.card:
         own.append(folder / CARD)
     return [*own, *(path for path in (folder / TIMESTAMP, folder / MANIFEST) if path.exists())]
 
@@ -155,14 +168,16 @@ def _merge(job: Stage, old: Path, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     for path in sorted(set(old.iterdir()) - set(own)):
         name, ours = path.name, folder / path.name
-        if name == CARD and name not in was and ours.is_file() and path.is_file():
-            _keep_card(path, ours, job.output / name, is_known=hasattr(before, "card"))
-        elif is_editable(name) and name in was and (is_note(name) or was[name] == now.get(name)):
-            path.replace(ours)
+        if name == CARD and before and before.card and ours.is_file() and path.is_file():
+            _keep_card(path, before.card, ours, job.output)
+        elif is_editable(name) and name in was and was[name] == now.get(name):
+            path.replace(ours)  # ours has not changed, so the edit still holds
         elif name in was or os.path.lexists(ours):
             set_aside(path, job.output / name)
-        else:
+        elif name.startswith(".") or (before and job.takes_users_files):
             path.rename(ours)
+        else:  # a consumer might read it, or it may be of the earlier build
+            set_aside(path, job.output / name)
     if before and job.is_shelved and len(own) > len(was) and before.key != (after and after.key):
         # One without a key is of an earlier release, and could not be adopted.
         place = shelf(job, before.key or digest(before.model_dump()))
@@ -175,24 +190,20 @@ def _merge(job: Stage, old: Path, folder: Path) -> None:
     old.rmdir()
 
 
-def _keep_card(theirs: Path, ours: Path, place: Path, is_known: bool) -> None:
-    """An edited card stays, without the figures of the earlier build.
-
-    Release 0.1 did not note what it wrote, so its cards may have been edited or not.
-    """
-    if not is_known:
-        set_aside(theirs, place)
-        return
+def _keep_card(theirs: Path, was: str, ours: Path, place: Path) -> None:
+    """An edited card stays, with what has changed in ours, and without the earlier figures."""
     before, figures, after = split_card(theirs)
-    if figures:
-        write_text(theirs, before + split_card(ours)[1] + after)
-    theirs.replace(ours)
+    edited = before + (figures and split_card(ours)[1]) + after
+    if (merged := merged_card(edited, was, _without_figures(ours))) is None:
+        shutil.copyfile(ours, ours.with_name(_NEW_CARD))
+        warn(f"{place / CARD} has your edits, and may be out of date. Ours is now {_NEW_CARD}.")
+    write_text(ours, merged or edited)
+    theirs.unlink()
 
 
-def _card_hash(card: Path) -> str:
-    """Of all but its figures, which are put in later."""
+def _without_figures(card: Path) -> str:
     before, _, after = split_card(card)
-    return digest(before + after)
+    return before + after
 
 
 def _beside(output: Path, ending: str) -> Path:

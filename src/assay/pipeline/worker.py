@@ -76,15 +76,16 @@ def reuse(job: Stage) -> bool:
     """Whether an earlier result serves, now that the job's inputs are known."""
     store.settle(job)
     stamp = stamp_now(job)
-    if Plan().compare(job, stamp).reason is None:
-        return True
-    if is_shelved := on_shelf(job, stamp) is not None:
+    if (verdict := Plan().compare(job, stamp)).contents is None and on_shelf(job, stamp):
         store.restore(job, stamp.key)
-    return is_shelved
+        verdict = Plan().compare(job, stamp)
+    return verdict.reason is None
 
 
 def carry_out(job: Stage, stamp: Stamp, slot: Slot) -> None:
     store.settle(job)
+    if job.form == "document":
+        store.make_room(job)
     threads = min(slot.threads, usable_cores())  # a node may have fewer
     job.run(store.staging(job), slot._replace(threads=threads))
     store.commit(job, stamp)

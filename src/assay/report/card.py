@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from difflib import SequenceMatcher
 from pathlib import Path
 
 from assay.artifact import CARD, origin
@@ -20,6 +21,9 @@ The graph and the weights take {size:.1f} MB.
 |---|---|--:|--:|--:|--:|---|
 {rows}
 """
+_OUR_SECTION = re.compile(
+    rf"\n{QUALITY}\n\n(Not measured yet.*\n?|Against transformers.*\nThe graph.*\n\n(\|.*\n?)+)"
+)
 _ROW = (
     "| {device} | {settings} | {kl_mean:.3g} | {kl_p99:.3g} | {top1_agreement:.1%} "
     "| {perplexity_ratio:.4g} | {verdict} |"
@@ -51,10 +55,25 @@ def write_card(
 
 
 def split_card(card: Path) -> tuple[str, str, str]:
-    """What comes before the section of figures, that section, and any that the user has added."""
-    before, heading, rest = card.read_text("utf-8", "replace").partition(f"\n{QUALITY}\n")
-    end = later.start() if (later := re.search(r"\n#{1,2} ", rest)) else len(rest)
-    return before, heading + rest[:end], rest[end:]
+    """What comes before our section of figures, that section, and what the user has put after."""
+    text = card.read_text("utf-8", "replace")
+    start, end = found.span() if (found := _OUR_SECTION.search(text)) else (len(text), len(text))
+    return text[:start], text[start:end], text[end:]
+
+
+def merged_card(theirs: str, was: str, now: str) -> str | None:
+    """The user's edit of the card `was`, with our changes. None if both changed the same lines."""
+    old, new = was.splitlines(keepends=True), now.splitlines(keepends=True)
+    for tag, i, j, k, m in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        if tag == "equal":
+            continue
+        # The line before tells where a new or a blank one goes.
+        anchor = "" if "".join(old[i:j]).strip() else "".join(old[i - 1 : i])
+        replaced = anchor + "".join(old[i:j])
+        if theirs.count(replaced) != 1:
+            return None
+        theirs = theirs.replace(replaced, anchor + "".join(new[k:m]))
+    return theirs
 
 
 def _row(path: Path, figures: ParityFigures, limits: Limits) -> str:

@@ -15,7 +15,7 @@ from assay.pipeline import STEP, Form, Imports, Slot, Stage, Work
 from assay.pipeline.stages.variants import OfVariant
 from assay.records import AnswersRecord, BenchmarkRecord, ParityRecord
 from assay.sources.documents import report_prompts
-from assay.sources.files import runs_own_code
+from assay.sources.files import is_for_tokenizer, runs_own_code
 
 _WAY = "{variant}/{device}/{settings}"
 _POINT = _WAY + "/b{batch}-s{sequence}"
@@ -50,6 +50,10 @@ class Measurement(OfVariant):
 
     def inputs(self) -> dict[str, Stage]:
         return {"variant": self.of(layout.VARIANT)}
+
+    def reads(self, role: str, name: str) -> bool:
+        """A session takes token ids. Answers have their tokenizer from the source."""
+        return role != "variant" or not (is_for_tokenizer(name) or "tokenizer" in name)
 
     def settings(self) -> Any:
         runtime = self.runtime

@@ -10,16 +10,19 @@ from assay.errors import AssayError
 from assay.model import foreseen
 from assay.model.outline import Outline
 from assay.pipeline import Contents, Imports, Slot, Stage, Work, largest_part_bytes
+from assay.records import MANIFEST, Manifest, SourceManifest
 from assay.sources import read_json
-from assay.sources.files import local_files
+from assay.sources.files import is_for_tokenizer, local_files
 from assay.sources.lineage import lineage, local_base
+
+_INCIDENTAL = ("_name_or_path", "transformers_version")  # keys of config.json
 
 
 class Download(Stage):
     """Fetch a model's files, or find them in its folder, and pin them."""
 
     name, pattern, log_pattern = "download", layout.SOURCE, "{model}/download.log"
-    modules = ("assay.checkpoint.pin",)
+    modules, takes_users_files = ("assay.checkpoint.pin",), False
 
     @property
     def entry(self) -> ModelEntry:
@@ -45,8 +48,13 @@ class Download(Stage):
         contents = {name: value for name, value in listed.items() if name != "#settings"}
         with suppress(AssayError, OSError):
             config = read_json(self.output / "config.json")
-            contents["config.json"] = {k: v for k, v in config.items() if k != "_name_or_path"}
+            contents["config.json"] = {k: v for k, v in config.items() if k not in _INCIDENTAL}
         return contents
+
+    def is_whole(self) -> bool:
+        """A file that was put there would be read, and yet be in no key."""
+        listed = {*Manifest.read(self.output).files, MANIFEST}
+        return all(path.name in listed for path in self.output.glob("[!.]*"))
 
     @property
     def is_repeatable(self) -> bool:
@@ -65,13 +73,18 @@ class Download(Stage):
 
     def work(self, outline: Outline) -> Work:
         """transformers loads a model that is traced, and an adapter's weights are written anew."""
-        floats = 4 * outline.parameters
-        return Work(2 * largest_part_bytes(outline) if outline.can.calibrate else floats, floats)
+        held = largest_part_bytes(outline) if outline.can.calibrate else 2 * outline.parameters
+        return Work(held, 4 * outline.parameters)
 
     def run(self, output: Path, slot: Slot) -> None:
         from assay.checkpoint.pin import download
 
-        download(self.entry, output)
+        commit = None
+        with suppress(AssayError):
+            pinned = SourceManifest.read(self.output)
+            is_same = pinned.settings == self.entry.recorded and self.entry.hub == "huggingface"
+            commit = pinned.revision if is_same and not slot.is_forced else None
+        download(self.entry, output, commit)
 
 
 class Reference(Stage):
@@ -83,6 +96,9 @@ class Reference(Stage):
     def inputs(self) -> dict[str, Stage]:
         return super().inputs() | {"texts": self.of(layout.TEXTS, purpose="parity")}
 
+    def reads(self, role: str, name: str) -> bool:
+        return not is_for_tokenizer(name)
+
     @property
     def device(self) -> str:
         return self.config.parity.reference_device
@@ -90,7 +106,7 @@ class Reference(Stage):
     def work(self, outline: Outline) -> Work:
         text = self.config.parity
         hidden, logits = 4 * outline.embedding.inputs, 4 * outline.vocabulary
-        held = 2 * largest_part_bytes(outline) + text.tokens * hidden + text.length * logits
+        held = largest_part_bytes(outline) + text.tokens * hidden + text.length * logits
         return Work(held, text.tokens * logits, text.tokens)
 
     def run(self, output: Path, slot: Slot) -> None:

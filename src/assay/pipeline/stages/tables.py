@@ -9,7 +9,6 @@ from assay.config import Config, Limits
 from assay.model.outline import Outline
 from assay.pipeline import Slot, Stage, Work
 from assay.pipeline.stages.variants import OfVariant
-from assay.pipeline.store import set_aside
 from assay.report.card import split_card, write_card
 from assay.report.grid import answering, points, subjects, subjects_of
 from assay.report.rows import Failures
@@ -85,13 +84,17 @@ class Summary(Document):
         """As text, since the rows follow the config's order."""
         return self.config.model_dump_json(exclude={"benchmark": _GRID_KEYS, "answers": True})
 
+    def looks_ours(self, path: Path) -> bool:
+        with path.open("rb") as file:
+            start = file.read(2048)
+        return start.startswith(b"model,variant,runtime,precision,") or b"<title>llm-assay" in start
+
     def run(self, output: Path, slot: Slot) -> None:
         self.write({})
 
     def write(self, failures: Failures) -> None:
         from assay.report.tables import write_summary
 
-        _spare(self.output, b"model,")
         write_summary(self.config, self.output, failures)
 
 
@@ -120,16 +123,5 @@ class Report(Summary):
         from assay.report.page import write_page
         from assay.report.tables import write_report
 
-        _spare(self.output, b"model,")
         write_report(self.config, self.output, failures)
-        _spare(Path(layout.PAGE), b"llm-assay")
         write_page(self.config, Path(layout.PAGE), failures)
-
-
-def _spare(path: Path, mark: bytes) -> None:
-    """Any file of ours in this place has `mark` near its start."""
-    if path.is_file():
-        with path.open("rb") as file:
-            is_ours = mark in file.read(1024)
-        if not is_ours:
-            set_aside(path)

@@ -10,7 +10,7 @@ from assay import layout
 from assay.config import Config, Variant
 from assay.measure.memory import BYTES
 from assay.model.outline import Outline
-from assay.pipeline import Contents, Imports, Slot, Stage, Work, largest_part_bytes
+from assay.pipeline import Imports, Slot, Stage, Work, largest_part_bytes
 from assay.pipeline.stages.texts import Tokenizing
 from assay.pipeline.stages.weights import ENVIRONMENTS, OutsideTool, whole_graph_work
 from assay.runtimes import BuildInputs, Runtime, runtime_named
@@ -134,8 +134,9 @@ class Build(OfVariant):
     def files(self) -> list[Path]:
         return [] if self.variant.path is None else self.runtime.ready_made_files(self.variant)
 
-    def contents(self, listed: Contents) -> Contents:
-        return {name: value for name, value in listed.items() if name != "#card"}
+    @property
+    def is_shelved(self) -> bool:
+        return self.variant.transform is not None and self.variant.is_calibrated
 
     @property
     def imports(self) -> Imports:
@@ -154,7 +155,7 @@ class Build(OfVariant):
             return whole_graph_work(outline)
         # Scales and wider matrices come on top, and OpenVINO's constants wait in a file.
         stored = outline.parameters * BYTES.get(self.variant.precision, 4)
-        return Work(2 * largest_part_bytes(outline), 3 * stored)
+        return Work(largest_part_bytes(outline), 3 * stored)
 
     def run(self, output: Path, slot: Slot) -> None:
         made = {role: job.output for role, job in self.inputs().items()}

@@ -112,7 +112,7 @@ class Quantize(OfRecipe):
         return self.config.calibration.device if self.calibrates else "cpu"
 
     def work(self, outline: Outline) -> Work:
-        held, written, tokens = 2 * largest_part_bytes(outline), 2 * outline.parameters, 0
+        held, written, tokens = largest_part_bytes(outline), 2 * outline.parameters, 0
         if self.calibrates:
             tokens = self.config.calibration.samples * self.config.calibration.length
             # The hidden states of the float and the quantized model, and a few Hessians.
@@ -165,7 +165,7 @@ class GptqCheckpoint(Stage):
         return super().inputs() | {"weights": self.of(layout.WEIGHTS)}
 
     def work(self, outline: Outline) -> Work:
-        return Work(2 * largest_part_bytes(outline), 2 * outline.parameters)
+        return Work(largest_part_bytes(outline), 2 * outline.parameters)
 
     def run(self, output: Path, slot: Slot) -> None:
         from assay.checkpoint.gptq_export import write_gptq_checkpoint
