@@ -11,7 +11,7 @@ from assay.config import Config
 from assay.config.loading import load_config
 from assay.pipeline import STAGES, Slot, fork_server
 from assay.pipeline.plan import stamp_now
-from assay.pipeline.run import Pinned
+from assay.pipeline.run import RunSettings
 from assay.pipeline.slurm import Node
 from assay.pipeline.worker import Order, failure_in
 
@@ -43,10 +43,10 @@ def order_for(job):
 @pytest.mark.parametrize("largest", [None, Node(), Node(cpus=8)])
 def test_a_job_gets_the_config_that_the_run_began_with(path, largest, monkeypatch):
     monkeypatch.setenv("ASSAY_PLAN", "")
-    assert Pinned.read() is None
-    (pinned := Pinned(config=load_config([path]), largest=largest, forced={Path("a")})).pin()
-    assert Pinned.read() == pinned
-    assert Pinned.read().config.model_dump_json() == pinned.config.model_dump_json()
+    assert RunSettings.read() is None
+    (pinned := RunSettings(config=load_config([path]), largest=largest, forced={Path("a")})).pin()
+    assert RunSettings.read() == pinned
+    assert RunSettings.read().config.model_dump_json() == pinned.config.model_dump_json()
 
 
 def test_planning_imports_no_framework():

@@ -38,7 +38,7 @@ _PINNED = "ASSAY_PLAN"  # the variable that names the file
 _RUNS: dict[int, "Run"] = {}
 
 
-class Pinned(BaseModel):
+class RunSettings(BaseModel):
     """What a run was planned with. A cluster's job reads the Snakefile again, perhaps after the
     config was edited."""
 
@@ -55,7 +55,7 @@ class Pinned(BaseModel):
         os.environ[_PINNED] = str(path)
 
     @classmethod
-    def read(cls) -> "Pinned | None":
+    def read(cls) -> "RunSettings | None":
         """None if the executor does not pass the environment on. Slurm's does."""
         path = Path(os.environ.get(_PINNED, ""))
         return cls.model_validate_json(path.read_bytes()) if path.is_file() else None
@@ -79,7 +79,7 @@ class Run:
 
     def __init__(self, engine: Engine, given: Mapping[str, Any]) -> None:
         self.engine, self._forced = engine, set[Path]()
-        if pinned := Pinned.read() if engine.is_in_a_job else None:
+        if pinned := RunSettings.read() if engine.is_in_a_job else None:
             self._where, self.config, self._forced = (
                 "the run's config",
                 pinned.config,
@@ -157,7 +157,7 @@ class Run:
                 config, each("model", layout.SOURCE), where
             )
             preflight.check_data_sets(config, each("purpose", layout.TEXTS), where)
-            Pinned(config=config, largest=self.resources.largest, forced=self._forced).pin()
+            RunSettings(config=config, largest=self.resources.largest, forced=self._forced).pin()
 
     def _finish(self) -> None:
         fork_server.stop()
