@@ -1,4 +1,4 @@
-# A model that is traced, at each precision. docs/results.md has the command and the figures.
+# A model that is traced, at each precision. docs/performance.md has the command and the figures.
 models:
   gpt2: openai-community/gpt2
 variants:

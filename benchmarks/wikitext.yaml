@@ -1,4 +1,4 @@
-# Quality on WikiText-2's test set, which no variant is calibrated on. See docs/results.md.
+# Quality on WikiText-2's test set, which no variant is calibrated on. See docs/performance.md.
 models:
   smollm2-135m: HuggingFaceTB/SmolLM2-135M-Instruct
 

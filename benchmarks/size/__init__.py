@@ -1,1 +1,1 @@
-"""What large models cost to build. docs/large-models.md has the method and the figures."""
+"""What large models cost to build. docs/performance.md has the method and the figures."""

@@ -88,7 +88,7 @@ def test_memory_follows_the_largest_layer(asked, pattern, names):
 
 
 def test_the_request_covers_the_peaks_that_were_measured(asked):
-    """Those of docs/large-models.md."""
+    """Those of docs/performance.md."""
     for pattern, names, peak_mb in [
         (layout.WEIGHTS, {"recipe": "rtn-int4"}, 804),
         (layout.VARIANT, {"variant": "rtn"}, 804),
