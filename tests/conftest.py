@@ -8,6 +8,8 @@ from hypothesis import settings
 
 from assay import gpus  # importing assay also turns the runtimes' telemetry off
 
+# Two workers and their jobs share the cores, so no idle thread may spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -27,6 +27,7 @@ TRACED = ["traced-gpt2", "traced-mixtral", "traced-bloom", "traced-jamba", "trac
 TRACED += [
     pytest.param(f"traced-{name}", marks=pytest.mark.survey) for name in SURVEYED if name != "mpt"
 ]
+TRACED.reverse()  # so that this worker does not wait for the graphs that test_traced.py is building
 expected_of = cache(lambda source: oracle(source, [row[:32] for row in ROWS]))
 
 
