@@ -41,11 +41,12 @@ def main():
     asked, root = parser.parse_args(), Path(tempfile.mkdtemp())
     models = {"llama": {}} | FAMILY_MODELS
     int4 = {"runtime": "onnxruntime", "precision": "int4", "method": asked.method}
+    int4["limits"] = {"kl_mean": 9, "top1_agreement": 0}  # the weights are random
     config = {
         "models": {name: str(write_model(root / name, **keys)) for name, keys in models.items()},
         "variants": {"onnx": int4, "openvino": {"runtime": "openvino", "precision": "int8"}},
         "calibration": {"samples": 8, "length": 64},
-        "parity": {"tokens": 128, "length": 64, "limits": {"kl_mean": 9, "top1_agreement": 0}},
+        "parity": {"tokens": 128, "length": 64},
         "benchmark": {"batch": 1, "sequence": 16, "new_tokens": 4, "runs": 2},
     }
     ratios, written = [], {}
