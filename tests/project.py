@@ -1,17 +1,52 @@
 """The real Snakefile, run on a folder of its own as a user would run it."""
 
 import csv
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from copy import deepcopy
+from functools import cache
 
 import yaml
 
 from tiny import ROOT
+
+# Importing Snakemake takes longer than most runs do, so one process does that and forks for each.
+_SERVER = """
+import json, os, sys
+import assay.pipeline.run, snakemake.cli, snakemake_executor_plugin_slurm
+for line in sys.stdin:
+    sys.argv[1:], folder, variables, log = json.loads(line)
+    if (child := os.fork()) == 0:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(os.open(log, os.O_WRONLY), 1)
+        os.dup2(1, 2)
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(variables)
+        sys.exit(snakemake.cli.main())
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
+
+
+@cache
+def _server(python_path):
+    """One for each PYTHONPATH, which Python reads only as it starts."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-P", "-c", _SERVER], **pipes)
+
+
+def _in_a_fork(command, folder):
+    server = _server(os.environ.get("PYTHONPATH"))
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as log:
+        request = [command[3:], str(folder), dict(os.environ), log.name]
+        print(json.dumps(request), file=server.stdin, flush=True)
+        return subprocess.CompletedProcess(command, int(server.stdout.readline()), log.read())
 
 
 class Outcome:
@@ -40,16 +75,15 @@ class Project:
         return [*own, *(arguments or ["results/report.csv"])]
 
     def run(self, *arguments, quiet=False, **variables):
+        """With `variables`, or outside pytest, in a new Python."""
+        command = list(map(str, self.command(*arguments)))
         if "PYTHONPATH" in variables and "PYTHONPATH" in os.environ:
             variables["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
-        done = subprocess.run(
-            self.command(*arguments),
-            cwd=self.folder,
-            env=os.environ | variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
+        if variables or sys.platform != "linux" or "PYTEST_CURRENT_TEST" not in os.environ:
+            keys = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            done = subprocess.run(command, cwd=self.folder, env=os.environ | variables, **keys)
+        else:
+            done = _in_a_fork(command, self.folder)
         if not quiet:
             print(done.stdout)
             assert "Traceback" not in done.stdout
