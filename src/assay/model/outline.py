@@ -28,6 +28,7 @@ class Abilities:
     fix_shapes: bool = False  # static graphs
     shard: bool = False  # tensor_parallel
     fuse_attention: bool = False  # always; without this, where a rewrite happens to match
+    use_own_kernels: bool = False  # kernels: assay
     page_attention: bool = False
     capture_graph: bool = False  # as one CUDA graph
     load_in_genai: bool = False  # ONNX Runtime GenAI

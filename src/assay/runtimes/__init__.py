@@ -111,6 +111,10 @@ class Runtime:
         """As `gpus`, for a variant that is built."""
         return 1
 
+    def copied_files(self, variant: OwnVariant) -> list[Path]:
+        """The runtime's own files that `build` puts in the folder."""
+        return []
+
     def ready_made_files(self, variant: Variant) -> list[Path]:
         """The user's files that decide a variant with a `path`."""
         assert variant.path is not None

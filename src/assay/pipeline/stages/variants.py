@@ -132,7 +132,9 @@ class Build(OfVariant):
         return [self.variant.resolved, self.runtime.version, rewrite]
 
     def files(self) -> list[Path]:
-        return [] if self.variant.path is None else self.runtime.ready_made_files(self.variant)
+        if self.variant.path is None:
+            return self.runtime.copied_files(self.variant)
+        return self.runtime.ready_made_files(self.variant)
 
     @property
     def is_shelved(self) -> bool:

@@ -2,21 +2,25 @@
 
 from collections.abc import Collection, Iterator
 from importlib import import_module
-from typing import Annotated, Self
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from assay.config.base import Count, KeyProblem, Several, Whole, of_key
+from assay.config.base import AnyCase, Count, KeyProblem, Several, Whole, of_key
 from assay.config.devices import kind_of
-from assay.config.settings import NOT_PROFILED, Sweep
+from assay.config.settings import NOT_PROFILED, Settings, Sweep
 from assay.model.architecture import Architecture
 from assay.model.outline import Abilities
+from assay.runtimes import Footprint
 from assay.runtimes.graph_variant import GraphRuntime, GraphVariant
 from assay.runtimes.onnx.constraints import obstacle, share_of
+from assay.runtimes.onnx.library import CHOICE, INSTRUCTION_SETS, installed_library
 
 _TAKEN_OPTIONS = {
     "intra_op_num_threads": "Use the setting threads.",
     "session.intra_op_num_threads": "Use the setting threads.",
+    CHOICE: "Use the setting instruction_set.",
     "enable_profiling": NOT_PROFILED,
     "session.enable_profiling": NOT_PROFILED,
 }
@@ -29,12 +33,16 @@ class OnnxSweep(Sweep):
     """ONNX Runtime: the most prompt tokens per call; 0 feeds a prompt whole."""
     cuda_graph: Several[bool] | None = None
     """ONNX Runtime on cuda: replay the token step as one CUDA graph."""
+    instruction_set: Several[Annotated[Literal[*INSTRUCTION_SETS], AnyCase]] | None = None  # type: ignore[valid-type]
+    """kernels: assay: the code that runs; the processor's fastest if left out."""
 
 
 class OnnxVariant(GraphVariant):
-    idle = GraphVariant.idle | {"portable": False, "tensor_parallel": 1}
+    idle = GraphVariant.idle | {"portable": False, "tensor_parallel": 1, "kernels": "stock"}
     fused_settings = ("prompt_chunk", "cuda_graph")
 
+    kernels: Annotated[Literal["assay", "stock"], AnyCase] | None = None
+    """onnxruntime: `assay` runs the model on llm-assay's own CPU kernels."""
     portable: bool | None = None
     """onnxruntime: dynamic shapes and standard operators only."""
     tensor_parallel: Annotated[Count, Field(le=64)] | None = None
@@ -50,13 +58,17 @@ class OnnxVariant(GraphVariant):
         return bool(self.static or self.portable)
 
     @property
+    def has_own_kernels(self) -> bool:
+        return self.kernels == "assay"
+
+    @property
     def is_fused(self) -> bool:
         """Whether its graph is ours, with ONNX Runtime's own attention."""
-        return self.route == "assay" and not self.is_standard
+        return self.route == "assay" and not (self.is_standard or self.has_own_kernels)
 
     @property
     def resolved_activations(self) -> str:
-        is_narrow = self.precision == "fp16" and not self.is_standard
+        is_narrow = self.precision == "fp16" and not (self.is_standard or self.has_own_kernels)
         return self.activations or ("fp16" if is_narrow else "fp32")
 
     def fitted_to(self, devices: Collection[str]) -> Self:
@@ -68,6 +80,8 @@ class OnnxVariant(GraphVariant):
     def refusal(self, device: str) -> str | None:
         if refusal := super().refusal(device):
             return refusal
+        if self.has_own_kernels and device != "cpu":
+            return "llm-assay's kernels are for a CPU. Give the variant devices: [cpu]."
         if self.ranks > 1 and device != "cuda":
             return "tensor_parallel takes any free GPUs. Give the variant devices: [cuda]."
         if kind_of(device) == "cuda" and self.is_fused and self.resolved_activations != "fp16":
@@ -79,6 +93,10 @@ class OnnxVariant(GraphVariant):
 
     def check(self) -> None:
         super().check()
+        if self.has_own_kernels:
+            self._check_kernels()
+        elif self.settings.instruction_set:
+            raise KeyProblem("settings.instruction_set", "it is for kernels: assay. Leave it out.")
         if self.static and self.portable:
             raise KeyProblem("portable", "a static graph has standard operators too. Keep one.")
         if self.portable:
@@ -89,6 +107,18 @@ class OnnxVariant(GraphVariant):
                 raise KeyProblem(
                     "tensor_parallel", "AllReduce is no standard operator. Use a variant for each."
                 )
+
+    def _check_kernels(self) -> None:
+        self.check_own("kernels")
+        if self.precision == "fp32":
+            raise KeyProblem("precision", "llm-assay's kernels take fp16, int8 or int4. Use one.")
+        others = {
+            "static": self.static,
+            "portable": self.portable,
+            "tensor_parallel": self.ranks > 1,
+            "activations": self.activations == "fp16",
+        }
+        self.refuse(filter(others.get, others), "it is for ONNX Runtime's own kernels")
 
 
 class OnnxRuntime(GraphRuntime):
@@ -102,6 +132,8 @@ class OnnxRuntime(GraphRuntime):
     def lacks(self, variant: OnnxVariant, can: Abilities) -> Iterator[str]:
         if variant.ranks > 1 and not can.shard:
             yield "tensor_parallel"
+        if variant.has_own_kernels and not can.use_own_kernels:
+            yield "kernels: assay"
         yield from super().lacks(variant, can)
 
     def check_model(self, variant: OnnxVariant, name: str, model: Architecture) -> None:
@@ -115,10 +147,16 @@ class OnnxRuntime(GraphRuntime):
     def check_option(self, name: str, value: str) -> None:
         import_module(self.module("run.loading")).check_option(name, value)
 
+    def footprint(self, variant: OnnxVariant, chosen: Settings) -> Footprint:
+        return Footprint("fp16") if variant.has_own_kernels else super().footprint(variant, chosen)
+
+    def copied_files(self, variant: OnnxVariant) -> list[Path]:
+        return [installed_library()] if variant.has_own_kernels else []
+
     def gpus(self, variant: OnnxVariant) -> int:
         return variant.ranks
 
     def inputs(self, variant: OnnxVariant) -> tuple[str, ...]:
-        if variant.route != "assay" or variant.static:
+        if variant.route != "assay" or variant.static or variant.has_own_kernels:
             return ("tokenizer",)
         return "tokenizer", "exported" if variant.portable else "optimized"

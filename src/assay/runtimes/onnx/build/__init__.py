@@ -1,5 +1,6 @@
 """Build an ONNX variant, and the two graphs without weights that every one starts from."""
 
+import platform
 import tempfile
 from collections import Counter
 from functools import partial
@@ -26,11 +27,13 @@ from assay.runtimes.onnx.build.bind import NBits, Qdq, bind_weights, narrow_acti
 from assay.runtimes.onnx.build.export import OPSET, export
 from assay.runtimes.onnx.build.foreign import inspect_graph
 from assay.runtimes.onnx.build.graph import VENDOR, nodes, save
+from assay.runtimes.onnx.build.kernel_graph import write_kernel_graphs
 from assay.runtimes.onnx.build.positions import save_pair
 from assay.runtimes.onnx.build.rewrites import optimize, optimize_traced, settle
 from assay.runtimes.onnx.build.static_graph import export_static, save_static
 from assay.runtimes.onnx.build.tensor_parallel import Shard, shard_graph
 from assay.runtimes.onnx.constraints import obstacle, of_rank
+from assay.runtimes.onnx.library import LIBRARY
 from assay.runtimes.onnx.tokenizer import IF_WITHHELD, genai_ids, set_token_ids
 from assay.session import Session, SessionSettings
 from assay.sources import write_json
@@ -43,6 +46,10 @@ _NAMES = (interface.MODEL, interface.LAST_LOGITS_MODEL, interface.DATA)
 _FILES = """\
 `model.onnx` gives every position's logits and `model_last_logits.onnx` each row's last; both read
 `model.onnx.data`."""
+_KERNELS = """\
+The graphs run on llm-assay's CPU kernels. `{library}` holds them, compiled for {machine}.
+ONNX Runtime GenAI loads that file by itself. With plain ONNX Runtime, pass it to the session
+options' `register_custom_ops_library`. `assay` never loads it, and uses its own copy."""
 _SHARDS = """\
 Each of {ranks} ranks has its own files. Those of the first are `rank0.model.onnx`,
 `rank0.model_last_logits.onnx` and `rank0.model.onnx.data`. They run together, in an ONNX Runtime
@@ -95,6 +102,7 @@ def write_variant(variant: GraphVariant, inputs: BuildInputs, output: Path) -> N
         else:
             assert isinstance(variant, OnnxVariant)  # another runtime's is static
             write = _write_shards if variant.ranks > 1 else _write_dynamic
+            write = _write_for_kernels if variant.has_own_kernels else write
             write(variant, inputs, checkpoint, folder)
         _offer_to_genai(folder)
 
@@ -133,6 +141,19 @@ def _write_dynamic(
     _bind(model, checkpoint, folder.path / interface.DATA, variant)
     _save_graphs(model, checkpoint, inputs.source, folder)
     folder.notes.append(_FILES)
+
+
+def _write_for_kernels(
+    variant: OnnxVariant, inputs: BuildInputs, checkpoint: Checkpoint, folder: VariantFolder
+) -> None:
+    write_kernel_graphs(checkpoint, folder.path)
+    config = _genai_config(checkpoint.architecture, inputs.source, is_fused=True)
+    config["model"]["decoder"]["session_options"]["custom_ops_library"] = LIBRARY
+    write_json(folder.path / GENAI_CONFIG, config)
+    folder.model_files, folder.snippet = [*_NAMES, LIBRARY], _genai_snippet(folder)
+    folder.manifest.fusions, folder.manifest.cache = {}, "shared"
+    machine = f"{platform.system()} on {platform.machine()}"
+    folder.notes += [_FILES, _KERNELS.format(library=LIBRARY, machine=machine)]
 
 
 def _write_static(variant: GraphVariant, checkpoint: Checkpoint, folder: VariantFolder) -> None:

@@ -108,6 +108,11 @@ class DataFile(Builder):
             self._register(name, dtype, array.shape, offset, array.nbytes)
         return self.graph.initializers[name]
 
+    def written(self, name: str) -> ir.Value:
+        """All the bytes that the file has so far."""
+        self._register(name, ir.DataType.UINT8, (self._file.tell(),), 0, self._file.tell())
+        return self.graph.initializers[name]
+
     def view(self, stored: ir.Value, dtype: ir.DataType, shape: tuple[int, ...]) -> ir.Value:
         """A second initializer over the bytes of `stored`."""
         name, tensor = f"{stored.name}.{dtype.name.lower()}", stored.const_value

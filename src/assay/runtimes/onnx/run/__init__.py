@@ -14,6 +14,7 @@ from assay.config.devices import kind_of
 from assay.errors import AssayError
 from assay.model import read_outline
 from assay.runtimes import interface
+from assay.runtimes.onnx.run.kernels import KernelSession
 from assay.runtimes.onnx.run.loading import (
     TYPES,
     describe,
@@ -40,6 +41,8 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
         raise AssayError("cuda_graph needs cuda, and GroupQueryAttention. Leave it out.")
     if ranks := getattr(manifest.settings, "tensor_parallel", None):
         return TensorParallelSession(folder, settings, ranks)
+    if getattr(manifest.settings, "kernels", None):
+        return KernelSession(folder, settings)
     kinds = {"growing": GrowingCacheSession, "rolling": StaticSession}
     return kinds.get(cache, DeviceSession if is_on_cuda else SharedCacheSession)(folder, settings)
 

@@ -2,7 +2,7 @@
 
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -119,7 +119,13 @@ def rotary_length(outline: Outline, capacity: int) -> int:
     return max((n + 1 for n in outline.rotary_thresholds if n < capacity), default=0)
 
 
-def load(graph: Path, settings: SessionSettings, cuda_graph: bool = False) -> Any:
+def load(
+    graph: Path,
+    settings: SessionSettings,
+    cuda_graph: bool = False,
+    prepare: Callable[[Any], None] | None = None,
+) -> Any:
+    """`prepare` gets the session's options last."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings.threads
     providers = providers_for(settings.device, options, cuda_graph, settings.fixed_shapes)
@@ -128,6 +134,8 @@ def load(graph: Path, settings: SessionSettings, cuda_graph: bool = False) -> An
     if settings.profile and settings.scratch:
         options.enable_profiling = True
         options.profile_file_prefix = str(settings.scratch / graph.stem)
+    if prepare:
+        prepare(options)
     try:
         session = ort.InferenceSession(graph, options, providers, enable_fallback=False)
     except native.NotImplemented as error:

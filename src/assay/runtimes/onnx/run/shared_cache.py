@@ -20,9 +20,6 @@ from assay.runtimes.onnx.constraints import of_rank
 from assay.runtimes.onnx.run.loading import TYPES, describe, graph_for, load, rotary_length
 from assay.session import Logits, Rows, Session, SessionSettings
 
-# GroupQueryAttention scores every new token against every other, hidden or not. In chunks it skips
-# most hidden pairs, and the activations stay in the processor's cache.
-_PROMPT_CHUNK = 128
 _UNCAPTURED = -1  # as a run's graph id
 
 
@@ -30,6 +27,9 @@ class SharedCacheSession(Session):
     """Rows are padded on the right, which any tool's graph with GroupQueryAttention takes."""
 
     _copies_inputs = False  # a binding takes a copy of what it has to move to another device
+    # GroupQueryAttention scores every new token against every other, hidden or not. In chunks it
+    # skips most hidden pairs, and the activations stay in the processor's cache.
+    _usual_chunk = 128
 
     def __init__(
         self, folder: Path, settings: SessionSettings, rank: int | None = None, ranks: int = 1
@@ -40,7 +40,7 @@ class SharedCacheSession(Session):
         self._outline = read_outline(folder)
         self._foreign = interface.GraphVariantManifest.read(folder).graph
         chunk = settings.chosen.prompt_chunk
-        self._chunk = _PROMPT_CHUNK * (settings.device == "cpu") if chunk is None else chunk
+        self._chunk = self._usual_chunk * (settings.device == "cpu") if chunk is None else chunk
         # A mask that is this wide makes the graph choose the rotary frequencies of the whole text.
         self._least_width = rotary_length(self._outline, min(self.capacity, self._outline.context))
         self._file = ""

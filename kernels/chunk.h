@@ -1,0 +1,70 @@
+// The tokens that go through the program together, as the kernels see them.
+#pragma once
+
+#include "program.h"
+
+namespace assay {
+
+constexpr Size kChunk = 72;   // tokens; the tiles of both products and attention divide it
+constexpr Size kQueries = 6;  // that share a read of the cache
+constexpr Size kSegment = 256; // attention takes the context in parts that start at its multiples
+
+struct Token {
+    Size id, row, position; // `row` is its place in the batch
+    float *logits;          // null if nobody wants them
+};
+
+// Tokens that are neighbours in the chunk.
+struct Stretch {
+    Size first, count;
+};
+
+// Keys and values are `[batch, kv_heads, room, head_dim]`. A head's keys are transposed in blocks
+// of `kLanes` tokens, so that a vector holds one dimension of each. The last block may be narrower.
+struct Cache {
+    Half *const *parts; // each layer's keys, then its values
+    Size room;
+};
+
+constexpr Size block_width(Size room, Size position) {
+    return least(kLanes, room - position / kLanes * kLanes);
+}
+
+struct Chunk {
+    const Program *program;
+    Cache cache;
+    Size rotary_length;
+
+    Token tokens[kChunk];
+    Size count;
+    float *rows; // one for each token
+    Size stride;
+
+    // With few tokens, each segment of the context is a task, whose result waits here.
+    float *parts;
+    Size segments; // 1 if attention is not split
+
+    float *row(Size token) const { return rows + token * stride; }
+
+    Half *head(Size layer, Size part, Size batch_row, Size kv_head) const {
+        const Sizes &sizes = program->sizes;
+        const Size index = batch_row * sizes.kv_heads + kv_head;
+        return cache.parts[2 * layer + part] + index * cache.room * sizes.head_dim;
+    }
+
+    // The highest score and the sum of the weights, then from `kLanes` on the weighted values.
+    Size part_floats() const { return kLanes + rounded_up(program->sizes.head_dim, kLanes); }
+    float *part(Size token, Size query_head, Size segment) const {
+        return parts + ((token * program->heads + query_head) * segments + segment) * part_floats();
+    }
+};
+
+// The kernels for one instruction set. All sets give the same bits, however the work is divided.
+struct Kernels {
+    void (*by_token)(const Chunk &, const Phase &, Size token);
+    void (*product)(const Chunk &, const Step &, Size panel, Stretch);
+    // Of up to `kQueries` tokens of one row.
+    void (*attend)(const Chunk &, const Step &, Stretch, Size kv_head, Size segment);
+};
+
+} // namespace assay

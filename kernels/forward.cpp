@@ -1,0 +1,86 @@
+#include "forward.h"
+
+namespace assay {
+namespace {
+
+constexpr Size kFewTokens = 8;             // with more, their heads are tasks enough
+constexpr Size kUpcomingBytes = 128 << 10; // which fit any core's own cache
+
+} // namespace
+
+Error Forward::prepare(const Tokens &tokens, Cache cache) {
+    const Size count = tokens.end - tokens.first;
+    if (divided_up(count, kChunk) * (program_.end - program_.first) > kMostPhases)
+        return "this call has too many tokens. Feed them in several.";
+    next_token_ = tokens.first, end_ = tokens.end;
+    chunk_.program = &program_, chunk_.cache = cache, chunk_.rotary_length = tokens.rotary_length;
+    // An odd number of lines, so that the rows do not compete for the same sets of the cache.
+    chunk_.stride = rounded_up(program_.sizes.row, kLanes) | kLanes;
+    chunk_.segments = count <= kFewTokens ? divided_up(tokens.longest, kSegment) : 1;
+    const Size parts = chunk_.segments > 1 ? count * program_.heads * chunk_.segments : 0;
+    if (Error error = rows_.allocate(least(count, kChunk) * chunk_.stride)) return error;
+    if (Error error = parts_.allocate(parts * chunk_.part_floats())) return error;
+    chunk_.rows = rows_.begin(), chunk_.parts = parts_.begin();
+    return nullptr;
+}
+
+void Forward::Selection::add(Size token, bool may_join) {
+    if (may_join && count && tokens[count - 1] == token - 1)
+        stretches[stretch_count - 1].count++;
+    else
+        stretches[stretch_count++] = {token, 1};
+    tokens[count++] = token;
+}
+
+void Forward::start_chunk() {
+    chunk_.count = least(kChunk, end_ - next_token_);
+    all_ = wanted_ = tiles_ = {};
+    for (Size n = 0; n < chunk_.count; n++) {
+        const Token &token = chunk_.tokens[n] = *next_token_++;
+        all_.add(n, true);
+        if (token.logits) wanted_.add(n, true);
+        tiles_.add(n, n > 0 && chunk_.tokens[n - 1].row == token.row &&
+                          tiles_.stretches[tiles_.stretch_count - 1].count < kQueries);
+    }
+    phase_ = program_.first;
+}
+
+Size Forward::next() {
+    if (phase_) phase_++;
+    while (!phase_ || phase_ == program_.end || !active().count) {
+        if (next_token_ == end_) return 0;
+        start_chunk();
+    }
+    if (phase_->kind == Phase::by_token) return active().count;
+    next_products_.store(phase_->next_products, std::memory_order_relaxed);
+    if (phase_->kind == Phase::products) return phase_->panels;
+    return program_.sizes.kv_heads * tiles_.stretch_count * chunk_.segments;
+}
+
+void Forward::run(Size task) const {
+    const Selection &tokens = active();
+    const Step *step = phase_->first;
+    if (phase_->kind == Phase::by_token) {
+        kernels_.by_token(chunk_, *phase_, tokens.tokens[task]);
+    } else if (phase_->kind == Phase::products) {
+        for (; task >= step->panels(); step++) task -= step->panels();
+        for (Size n = 0; n < tokens.stretch_count; n++)
+            kernels_.product(chunk_, *step, task, tokens.stretches[n]);
+    } else {
+        const Size tile = task / chunk_.segments, tiles = tiles_.stretch_count;
+        kernels_.attend(chunk_, *step, tiles_.stretches[tile % tiles], tile / tiles,
+                        task % chunk_.segments);
+    }
+}
+
+// The start of that share of the next products' weights.
+Upcoming Forward::upcoming(Size share, Size shares) const {
+    const Phase *next = next_products_.load(std::memory_order_relaxed);
+    if (!next) return {};
+    const Size panel = next->bytes / next->panels;
+    const Size start = share * next->panels / shares * panel;
+    const Size end = least((share + 1) * next->panels / shares * panel, start + kUpcomingBytes);
+    return {next->weights + start, next->weights + end};
+}
+
+} // namespace assay

@@ -1,0 +1,274 @@
+// The operator `Decoder` of the domain `llm_assay`, which runs a whole model.
+//
+//   inputs     program, weights, input_ids, attention_mask, then each layer's past keys and values
+//   outputs    logits, then each layer's present keys and values
+//   attribute  last_only: whether `logits` has each row's last real token alone
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <new>
+
+#include "forward.h"
+#include "instruction_sets.h"
+#include "ort_api.h"
+
+#define ASSAY_EXPORT extern "C" __attribute__((visibility("default")))
+#define ASSAY_TRY(call)                                                                            \
+    if (ort::Status *status = (call)) return status
+
+namespace assay {
+namespace {
+
+enum Input : size_t { kProgram, kWeights, kIds, kMask, kPast };
+constexpr const char *kChoice = "assay.instruction_set"; // a session's config entry
+
+struct Tensor {
+    void *data = nullptr;
+    size_t rank = 0;
+    int64_t sizes[4] = {};
+};
+
+ort::Status *refusal(const ort::Api &api, Error error) {
+    return error ? api.CreateStatus(ort::kInvalidArgument, error) : nullptr;
+}
+
+// `wrong` is the error for another type or rank.
+ort::Status *read(const ort::Api &api, const ort::Value *value, int type, size_t rank, Error wrong,
+                  Tensor &tensor) {
+    if (!value) return refusal(api, wrong);
+    ort::Shape *shape = nullptr;
+    int found = 0;
+    ASSAY_TRY(api.GetTensorTypeAndShape(value, &shape));
+    ort::Status *failure = api.GetTensorElementType(shape, &found);
+    if (!failure) failure = api.GetDimensionsCount(shape, &tensor.rank);
+    if (!failure && (found != type || tensor.rank != rank)) failure = refusal(api, wrong);
+    if (!failure) failure = api.GetDimensions(shape, tensor.sizes, rank);
+    api.ReleaseTensorTypeAndShapeInfo(shape);
+    return failure ? failure : api.GetTensorMutableData(value, &tensor.data);
+}
+
+// With huge pages, reading the weights takes fewer walks of the page tables.
+void ask_for_huge_pages([[maybe_unused]] const Tensor &weights) {
+#ifdef MADV_HUGEPAGE
+    const Size into = static_cast<Size>(reinterpret_cast<uintptr_t>(weights.data) % getpagesize());
+    madvise(static_cast<char *>(weights.data) - into, weights.sizes[0] + into, MADV_HUGEPAGE);
+#endif
+}
+
+class Decoder {
+  public:
+    Decoder(const ort::Api &api, const Kernels &kernels) : api_(api), kernels_(kernels) {}
+
+    ort::Status *load(const ort::Info *info) {
+        Tensor words, weights;
+        ASSAY_TRY(api_.KernelInfoGetAttribute_int64(info, "last_only", &is_last_only_));
+        ASSAY_TRY(constant(info, kProgram, ort::kInt64, words));
+        ASSAY_TRY(constant(info, kWeights, ort::kUint8, weights));
+        ask_for_huge_pages(weights);
+        return refusal(api_, program_.read(static_cast<int64_t *>(words.data), words.sizes[0],
+                                           static_cast<uint8_t *>(weights.data), weights.sizes[0]));
+    }
+
+    // It changes nothing of its own, so a session may run in several threads at once.
+    ort::Status *compute(ort::Context *context) const {
+        Request request{};
+        Buffer<Half *> past, present;
+        ASSAY_TRY(read_request(context, request));
+        ASSAY_TRY(read_past(context, request, past));
+
+        const Sizes &sizes = program_.sizes;
+        const int64_t of_logits[] = {request.batch, request.logits_length(), sizes.vocabulary};
+        void *logits = nullptr;
+        Tokens tokens;
+        ASSAY_TRY(output(context, 0, of_logits, logits));
+        ASSAY_TRY(refusal(api_, tokens.read(request, sizes.vocabulary, static_cast<float *>(logits))));
+        ASSAY_TRY(make_present(context, request, past, present));
+
+        Forward forward(program_, kernels_);
+        ASSAY_TRY(refusal(api_, forward.prepare(tokens, {present.begin(), request.present_room()})));
+        // Each of the session's threads takes one of these calls. The rest find the job done.
+        Team team(forward);
+        void (*work)(void *, size_t) = [](void *own, size_t) { static_cast<Team<Forward> *>(own)->work(); };
+        return api_.KernelContext_ParallelFor(context, work, kMostThreads, 0, &team);
+    }
+
+  private:
+    ort::Status *constant(const ort::Info *info, Input index, int type, Tensor &tensor) const {
+        const ort::Value *value = nullptr;
+        int is_constant = 0;
+        ASSAY_TRY(api_.KernelInfoGetConstantInput_tensor(info, index, &is_constant, &value));
+        return read(api_, is_constant ? value : nullptr, type, 1,
+                    "the program and the weights must be initializers of one dimension.", tensor);
+    }
+
+    ort::Status *input(const ort::Context *context, size_t index, int type, size_t rank, Error wrong,
+                       Tensor &tensor) const {
+        const ort::Value *value = nullptr;
+        ASSAY_TRY(api_.KernelContext_GetInput(context, index, &value));
+        return read(api_, value, type, rank, wrong, tensor);
+    }
+
+    template <size_t Rank>
+    ort::Status *output(ort::Context *context, size_t index, const int64_t (&sizes)[Rank],
+                        void *&data) const {
+        ort::Value *value = nullptr;
+        ASSAY_TRY(api_.KernelContext_GetOutput(context, index, sizes, Rank, &value));
+        if (!value) return refusal(api_, "the node must have all its outputs.");
+        return api_.GetTensorMutableData(value, &data);
+    }
+
+    ort::Status *read_request(const ort::Context *context, Request &request) const {
+        constexpr Error kWrong = "input_ids and attention_mask must be int64 [batch, tokens], with the same batch.";
+        Tensor ids, mask;
+        ASSAY_TRY(input(context, kIds, ort::kInt64, 2, kWrong, ids));
+        ASSAY_TRY(input(context, kMask, ort::kInt64, 2, kWrong, mask));
+        if (ids.sizes[0] != mask.sizes[0]) return refusal(api_, kWrong);
+        request.ids = static_cast<int64_t *>(ids.data);
+        request.mask = static_cast<int64_t *>(mask.data);
+        request.batch = ids.sizes[0], request.length = ids.sizes[1];
+        request.mask_width = mask.sizes[1], request.is_last_only = is_last_only_ != 0;
+        return nullptr;
+    }
+
+    ort::Status *read_past(const ort::Context *context, Request &request, Buffer<Half *> &past) const {
+        constexpr Error kWrong = "each of past_key_values must be float16 [batch, key heads, slots, "
+                                 "head size], with the batch of input_ids and the same slots.";
+        const Sizes &sizes = program_.sizes;
+        const size_t parts = 2 * sizes.layers;
+        size_t inputs = 0, outputs = 0;
+        ASSAY_TRY(api_.KernelContext_GetInputCount(context, &inputs));
+        ASSAY_TRY(api_.KernelContext_GetOutputCount(context, &outputs));
+        if (inputs != kPast + parts || outputs != 1 + parts)
+            return refusal(api_, "the node must have past and present keys and values for each layer.");
+        ASSAY_TRY(refusal(api_, past.allocate(2 * sizes.layers)));
+        for (Size n = 0; n < past.size(); n++) {
+            Tensor own;
+            ASSAY_TRY(input(context, kPast + n, ort::kFloat16, 4, kWrong, own));
+            if (n == 0) request.past_room = own.sizes[2];
+            if (own.sizes[0] != request.batch || own.sizes[1] != sizes.kv_heads ||
+                own.sizes[2] != request.past_room || own.sizes[3] != sizes.head_dim)
+                return refusal(api_, kWrong);
+            past[n] = static_cast<Half *>(own.data);
+        }
+        return nullptr;
+    }
+
+    ort::Status *make_present(ort::Context *context, const Request &request,
+                              const Buffer<Half *> &past, Buffer<Half *> &present) const {
+        const Size heads = program_.sizes.kv_heads, head_dim = program_.sizes.head_dim;
+        const int64_t sizes[] = {request.batch, heads, request.present_room(), head_dim};
+        ASSAY_TRY(refusal(api_, present.allocate(past.size())));
+        for (Size n = 0; n < past.size(); n++) {
+            void *data = nullptr;
+            ASSAY_TRY(output(context, 1 + n, sizes, data));
+            present[n] = static_cast<Half *>(data);
+            if (present[n] != past[n])
+                copy_cache(past[n], present[n], request, request.batch * heads, head_dim, n % 2 == 0);
+            else if (request.present_room() != request.past_room)
+                return refusal(api_, "attention_mask is wider than the cache that past and present share.");
+        }
+        return nullptr;
+    }
+
+    const ort::Api &api_;
+    const Kernels &kernels_;
+    Program program_;
+    int64_t is_last_only_ = 0;
+};
+
+// Sessions refer to it and to its domain for as long as the library is loaded.
+struct Registration {
+    ort::CustomOp op;
+    const Kernels *kernels;
+    const ort::Api *api;
+    ort::Domain *domain;
+
+    ~Registration() {
+        if (domain) api->ReleaseCustomOpDomain(domain);
+    }
+};
+
+void destroy(void *kernel) {
+    static_cast<Decoder *>(kernel)->~Decoder();
+    std::free(kernel);
+}
+
+ort::Status *create(const ort::CustomOp *op, const ort::Api *api, const ort::Info *info, void **kernel) {
+    void *memory = std::malloc(sizeof(Decoder));
+    if (!memory) return refusal(*api, "there is not enough memory.");
+    auto *decoder = new (memory) Decoder(*api, *reinterpret_cast<const Registration *>(op)->kernels);
+    ort::Status *failure = decoder->load(info);
+    if (failure)
+        destroy(decoder);
+    else
+        *kernel = decoder;
+    return failure;
+}
+
+constexpr ort::CustomOp definition() {
+    using Op = const ort::CustomOp *;
+    ort::CustomOp op{};
+    op.version = ort::kVersion;
+    op.GetName = [](Op) { return "Decoder"; };
+    op.GetExecutionProviderType = [](Op) { return "CPUExecutionProvider"; };
+    op.GetInputTypeCount = [](Op) -> size_t { return kPast + 1; };
+    op.GetOutputTypeCount = [](Op) -> size_t { return 2; };
+    op.GetInputType = [](Op, size_t n) {
+        return n >= kPast ? ort::kFloat16 : n == kWeights ? ort::kUint8 : ort::kInt64;
+    };
+    op.GetOutputType = [](Op, size_t n) { return n > 0 ? ort::kFloat16 : ort::kFloat; };
+    op.GetInputCharacteristic = [](Op, size_t n) { return n >= kPast ? ort::kVariadic : ort::kRequired; };
+    op.GetOutputCharacteristic = [](Op, size_t n) { return n > 0 ? ort::kVariadic : ort::kRequired; };
+    op.GetInputMemoryType = [](Op, size_t) { return 0; };
+    op.GetVariadicInputMinArity = op.GetVariadicOutputMinArity = [](Op) { return 2; };
+    op.GetVariadicInputHomogeneity = op.GetVariadicOutputHomogeneity = [](Op) { return 1; };
+    op.GetStartVersion = op.GetEndVersion = [](Op) { return 1; };
+    op.CreateKernelV2 = create;
+    op.KernelComputeV2 = [](void *kernel, ort::Context *context) {
+        return static_cast<const Decoder *>(kernel)->compute(context);
+    };
+    op.KernelDestroy = destroy;
+    return op;
+}
+
+Registration registrations[sizeof kInstructionSets / sizeof(InstructionSet)];
+std::atomic_flag is_registering;
+
+ort::Status *domain_for(const ort::Api &api, const InstructionSet &set, ort::Domain *&domain) {
+    Registration &own = registrations[&set - kInstructionSets];
+    ort::Status *failure = nullptr;
+    while (is_registering.test_and_set()) sched_yield();
+    if (!own.domain) {
+        own.op = definition(), own.kernels = set.kernels, own.api = &api;
+        failure = api.CreateCustomOpDomain("llm_assay", &own.domain);
+        if (!failure) failure = api.CustomOpDomain_Add(own.domain, &own.op);
+    }
+    domain = own.domain;
+    is_registering.clear();
+    return failure;
+}
+
+} // namespace
+
+// The set that a session would use, given its choice or "". Null if the processor lacks it.
+ASSAY_EXPORT const char *assay_instruction_set(const char *choice) {
+    const InstructionSet *set = instruction_set(choice);
+    return set ? set->name : nullptr;
+}
+
+ASSAY_EXPORT ort::Status *RegisterCustomOps(ort::Options *options, const ort::ApiBase *base) {
+    const ort::Api *api = base->GetApi(ort::kVersion);
+    if (!api) return refusal(*base->GetApi(1), "llm-assay's kernels need ONNX Runtime 1.17 or later.");
+    char choice[64] = "";
+    size_t size = sizeof choice;
+    int is_chosen = 0;
+    ASSAY_TRY(api->HasSessionConfigEntry(options, kChoice, &is_chosen));
+    if (is_chosen) ASSAY_TRY(api->GetSessionConfigEntry(options, kChoice, choice, &size));
+    const InstructionSet *set = instruction_set(choice);
+    if (!set) return refusal(*api, "assay.instruction_set names none that this processor has.");
+    ort::Domain *domain = nullptr;
+    ASSAY_TRY(domain_for(*api, *set, domain));
+    return api->AddCustomOpDomain(options, domain);
+}
+
+} // namespace assay

@@ -1,0 +1,142 @@
+#include "program.h"
+
+#include <cstring>
+
+namespace assay {
+namespace {
+
+constexpr Size kMostWidth = 1 << 22, kMostHeads = 1 << 8, kMostSteps = 1 << 16, kMostGroup = 256;
+constexpr Error kDamaged = "the operator's program or weights are damaged. Build the variant again.";
+
+bool within(Size value, Size low, Size high) { return low <= value && value <= high; }
+
+bool is_span(Size span) { return within(span, kRun, kMostGroup) && span % kRun == 0; }
+
+} // namespace
+
+Error Program::read(const int64_t *words, Size count, const uint8_t *data, Size bytes) {
+    constexpr Size kSizes = sizeof(Sizes) / sizeof(Size), kStep = sizeof(Step) / sizeof(Size);
+    if (count > 0 && words[0] != kFormat)
+        return "this library is older than the graph. Use the library of the graph's release.";
+    if (!within(count, kSizes + kStep, kMostSteps * kStep) || (count - kSizes) % kStep != 0)
+        return kDamaged;
+    if (reinterpret_cast<uintptr_t>(data) % sizeof(float) != 0)
+        return "the weights do not start on a multiple of 4 bytes. Keep their file as it was built.";
+    std::memcpy(&sizes, words, sizeof sizes);
+    if (!within(sizes.row, 1, kMostWidth) || !within(sizes.vocabulary, 1, kMostWidth) ||
+        !within(sizes.layers, 1, kMostSteps) || !within(sizes.kv_heads, 1, kMostHeads) ||
+        !within(sizes.head_dim, 1, kMostHeadDim))
+        return kDamaged;
+    weights = data, bytes_ = bytes;
+
+    if (Error error = steps_.allocate((count - kSizes) / kStep)) return error;
+    if (Error error = phases_.allocate(steps_.size())) return error;
+    std::memcpy(steps_.begin(), words + kSizes, steps_.size() * sizeof(Step));
+    for (const Step &step : steps_) {
+        if (!is_sound(step)) return kDamaged;
+        if (step.kind == Kind::attend) heads = most(heads, step.count);
+    }
+    if (steps_.end()[-1].kind != Kind::logits) return kDamaged;
+    find_phases();
+    return nullptr;
+}
+
+// The kernels load and store whole vectors, so a row and the weights each end with a spare one.
+bool Program::in_row(Size column, Size count) const {
+    return within(column, 0, sizes.row - count - kLanes);
+}
+
+bool Program::in_weights(Size offset, Size count) const {
+    return within(offset, 0, bytes_ - count - kLine) && offset % sizeof(float) == 0;
+}
+
+bool Program::is_matrix(const Step &step) const {
+    const bool is_integer = (step.bits == 4 || step.bits == 8) && is_span(step.group);
+    return (is_integer || step.bits == 16) && within(step.flag, 0, 1) &&
+           in_weights(step.data, step.panels() * step.panel_bytes());
+}
+
+bool Program::is_sound(const Step &step) const {
+    if (!within(step.width, 1, kMostWidth) || !within(step.count, 1, kMostWidth) ||
+        !within(step.bound, 0, INT32_MAX))
+        return false;
+    const Size width = step.width, all = step.count * width, vector = width * 4;
+    const bool maps = in_row(step.input, all) && in_row(step.output, all);
+    const bool has_layer = within(step.extra, 0, sizes.layers - 1) && width == sizes.head_dim;
+    switch (step.kind) {
+    case Kind::lookup:
+        return is_matrix(step) && in_row(step.output, width) &&
+               (step.extra == -1 || in_weights(step.extra, vector));
+    case Kind::turns:
+        return in_row(step.output, 2 * width) && in_weights(step.data, vector);
+    case Kind::rotate:
+        return maps && within(step.extra, 1, width / 2) && in_row(step.other, 2 * step.extra);
+    case Kind::sharpen:
+    case Kind::scale:
+    case Kind::tanh:
+    case Kind::silu:
+    case Kind::gelu_tanh:
+        return maps;
+    case Kind::add:
+    case Kind::multiply:
+        return maps && in_row(step.other, width);
+    case Kind::norm:
+    case Kind::add_vector:
+    case Kind::times_vector:
+        return maps && in_weights(step.data, vector);
+    case Kind::gather: {
+        if (!maps || !in_weights(step.data, vector)) return false;
+        const auto *order = reinterpret_cast<const int32_t *>(weights + step.data);
+        for (Size at = 0; at < width; at++)
+            if (!within(order[at], 0, width - 1)) return false;
+        return true;
+    }
+    case Kind::round:
+        return is_span(step.span) && in_row(step.input, width) &&
+               in_row(step.output, step.rounded_floats());
+    case Kind::product:
+        if (!is_matrix(step) || !in_row(step.output, step.count)) return false;
+        if (step.bits == 16) return in_row(step.input, width);
+        return is_span(step.span) && step.group % step.span == 0 &&
+               in_row(step.input, step.rounded_floats());
+    case Kind::remember:
+        return has_layer && step.count == sizes.kv_heads && in_row(step.input, all) &&
+               in_row(step.other, all);
+    case Kind::attend:
+        return maps && has_layer && step.count <= kMostHeads && step.count % sizes.kv_heads == 0 &&
+               step.number > 0;
+    case Kind::merge:
+        return &step != steps_.begin() && (&step)[-1].kind == Kind::attend;
+    case Kind::logits:
+        return width == sizes.vocabulary && in_row(step.input, width) && &step == steps_.end() - 1;
+    }
+    return false;
+}
+
+void Program::find_phases() {
+    Phase *last = phases_.begin();
+    tail = first = last;
+    for (const Step &step : steps_) {
+        const auto kind = step.kind == Kind::product  ? Phase::products
+                          : step.kind == Kind::attend ? Phase::attention
+                                                      : Phase::by_token;
+        if (last == first || last[-1].kind != kind || kind == Phase::attention)
+            *last++ = {kind, &step, nullptr, 0, nullptr, 0, nullptr};
+        Phase &phase = last[-1];
+        phase.end = &step + 1;
+        if (kind == Phase::attention) tail = last;
+        if (kind == Phase::products) {
+            if (!phase.weights) phase.weights = weights + step.data;
+            phase.panels += step.panels();
+            phase.bytes = least(phase.bytes + step.panels() * step.panel_bytes(),
+                                weights + bytes_ - phase.weights);
+        }
+    }
+    end = last;
+    for (const Phase *next = nullptr; last != first;) {
+        (--last)->next_products = next;
+        if (last->kind == Phase::products) next = last;
+    }
+}
+
+} // namespace assay

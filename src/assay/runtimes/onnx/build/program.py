@@ -1,0 +1,245 @@
+"""The decoder as a program for our kernels. `kernels/program.h` says what each step does."""
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from enum import IntEnum
+from functools import cache
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from assay.checkpoint import Checkpoint
+from assay.model.decoder import decoder
+from assay.model.outline import Linear
+from assay.model.rotary import Rotary
+from assay.runtimes.onnx.build.panels import LANES, RUN, group_size, panels
+from assay.weights import QuantizedWeight, to_fp16
+
+FORMAT = 1
+_LINE = 64  # bytes
+# The most activations that share a scale, by the weights' bits. With eight, rounding the
+# activations is most of what is lost.
+_SPANS = {4: 128, 8: 32}
+
+
+class Kind(IntEnum):
+    LOOKUP, TURNS, ROTATE, SHARPEN, NORM, ADD, MULTIPLY, ADD_VECTOR, TIMES_VECTOR = range(9)
+    GATHER, SCALE, TANH, SILU, GELU_TANH, ROUND, PRODUCT, REMEMBER, ATTEND, MERGE = range(9, 19)
+    LOGITS = 19
+
+
+@dataclass(eq=False)
+class Value:
+    """So many floats of each token's row. Its `column` is chosen once all steps are known."""
+
+    width: int
+    column: int = -1
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: Kind
+    output: Value | None = None
+    input: Value | None = None
+    other: Value | None = None
+    width: int = 1
+    count: int = 1
+    data: int = 0
+    extra: int = 0
+    bound: int = 0
+    flag: bool = False
+    bits: int = 0
+    group: int = 0
+    span: int = 0
+    number: float = 0.0
+    cap: float = 0.0
+    shift: int = 0  # of the result within `output`; the kernels get the sum
+
+    @property
+    def values(self) -> list[Value]:
+        return [value for value in (self.output, self.input, self.other) if value]
+
+    def packed(self) -> bytes:
+        kind, *values = (getattr(self, field.name) for field in fields(self)[:-1])
+        output, *others = (value.column if value else 0 for value in values[:3])
+        return struct.pack("<13q2d", kind, output + self.shift, *others, *values[3:])
+
+
+def write_program(checkpoint: Checkpoint, file: BinaryIO) -> NDArray[np.int64]:
+    """Write the weights to the empty `file` in the order of their use, and return the program."""
+    ops, model = _ProgramOps(checkpoint, file), checkpoint.architecture
+    logits = decoder(ops, model)
+    steps = [*ops.steps, Step(Kind.LOGITS, input=logits, width=logits.width)]
+    file.write(bytes(_LINE))  # the kernels load whole vectors
+    sizes = _place(steps), model.vocabulary, len(model.layers), model.kv_heads, model.head_dim
+    packed = struct.pack("<6q", FORMAT, *sizes) + b"".join(step.packed() for step in steps)
+    return np.frombuffer(packed, np.int64)
+
+
+def _place(steps: list[Step]) -> int:
+    """Give each value its column, and return the row's width. Dead values' columns are reused."""
+    last_use = {value: index for index, step in enumerate(steps) for value in step.values}
+    free, dead, end = defaultdict[int, list[int]](list), set[Value](), 0
+    for index, step in enumerate(steps):
+        if (value := step.output) and value.column < 0:
+            if not free[value.width]:
+                free[value.width].append(end)
+                end += (math.ceil(value.width / LANES) + 1) * LANES  # a store may pass its end
+            value.column = free[value.width].pop()
+        dead.update(value for value in step.values if last_use[value] == index)
+        if step.kind != Kind.PRODUCT:  # products that follow each other run at once
+            for value in sorted(dead, key=lambda value: value.column):
+                free[value.width].append(value.column)
+            dead.clear()
+    return end
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """One that has been written."""
+
+    step: Step  # its fields of a product
+    factors: int | None = None  # where they are
+    permutation: int | None = None
+
+
+class _ProgramOps:
+    def __init__(self, checkpoint: Checkpoint, file: BinaryIO) -> None:
+        self.steps: list[Step] = []
+        self._checkpoint, self._model, self._file = checkpoint, checkpoint.architecture, file
+        self._matrix, self._turns = cache(self._write_matrix), cache(self._make_turns)
+        self._vector_bytes = cache(lambda data: self._write([data]))
+
+    def embed(self, table: Linear) -> Value:
+        rows = Value(table.inputs)
+        for first, matrix in self._pieces(table):
+            factors = -1 if matrix.factors is None else matrix.factors
+            own: dict[str, Any] = {"output": rows, "bound": first, "extra": factors}
+            self.steps.append(replace(matrix.step, kind=Kind.LOOKUP, **own))
+        return rows
+
+    def norm(self, x: Value, weight: str) -> Value:
+        return self.norm_heads(x, weight, 1)
+
+    def norm_heads(self, x: Value, weight: str, heads: int) -> Value:
+        gains = self._vector(self._checkpoint.floats(weight) + self._model.family.norm_offset)
+        return self._map(Kind.NORM, x, heads, data=gains, number=self._model.norm_epsilon)
+
+    def linear(self, x: Value, *projections: Linear) -> list[Value]:
+        results = [Value(linear.outputs) for linear in projections]
+        prepared = cache(self._prepared)
+        products = [
+            replace(
+                matrix.step,
+                output=result,
+                shift=first,
+                input=prepared(x, matrix.factors, matrix.permutation, matrix.step.span),
+            )
+            for linear, result in zip(projections, results, strict=True)
+            for first, matrix in self._pieces(linear)
+        ]
+        self.steps += products
+        return [
+            self._map(Kind.ADD_VECTOR, y, data=self._vector(self._checkpoint.floats(linear.bias)))
+            if linear.has_bias
+            else y
+            for linear, y in zip(projections, results, strict=True)
+        ]
+
+    def attention(self, query: Value, key: Value, value: Value, layer: int) -> Value:
+        model, own = self._model, self._model.layers[layer].attention
+        if own.sharpens_past:
+            query = self._map(Kind.SHARPEN, query, number=1 / math.log(own.sharpens_past))
+        query = self._rotate(query, model.heads, own.rotary)
+        key = self._rotate(key, model.kv_heads, own.rotary)
+        self.steps.append(
+            Step(Kind.REMEMBER, None, key, value, model.head_dim, model.kv_heads, extra=layer)
+        )
+        how = {"bound": own.window or 0, "number": own.scale, "cap": own.softcap or 0}
+        attended = self._map(Kind.ATTEND, query, model.heads, extra=layer, **how)
+        self.steps.append(Step(Kind.MERGE, attended))
+        return attended
+
+    def activation(self, x: Value) -> Value:
+        return self._map(Kind[self._model.activation.upper()], x)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._map(Kind.ADD, a, other=b)
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        return self._map(Kind.MULTIPLY, a, other=b)
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return self._map(Kind.SCALE, x, number=factor)
+
+    def tanh(self, x: Value) -> Value:
+        return self._map(Kind.TANH, x)
+
+    def _map(self, kind: Kind, x: Value, heads: int = 1, **own: Any) -> Value:
+        """A step whose result is as wide as `x`."""
+        result = Value(x.width)
+        self.steps.append(Step(kind, result, x, width=x.width // heads, count=heads, **own))
+        return result
+
+    def _rotate(self, x: Value, heads: int, rotary: Rotary) -> Value:
+        how = {"other": self._turns(rotary), "extra": rotary.pairs, "flag": rotary.interleaved}
+        return self._map(Kind.ROTATE, x, heads, **how)
+
+    def _make_turns(self, rotary: Rotary) -> Value:
+        """Each later set of frequencies writes over the one before, if the text is long enough."""
+        step = Step(Kind.TURNS, turns := Value(2 * rotary.pairs), width=rotary.pairs)
+        for bound, frequencies in zip((0, *rotary.thresholds), rotary.frequencies, strict=True):
+            data = self._vector(np.array(frequencies, np.float32))
+            self.steps.append(replace(step, data=data, bound=bound, number=rotary.amplitude))
+        return turns
+
+    def _prepared(self, x: Value, factors: int | None, permutation: int | None, span: int) -> Value:
+        """As a product takes it."""
+        if factors is not None:
+            x = self._map(Kind.TIMES_VECTOR, x, data=factors)
+        if permutation is not None:
+            x = self._map(Kind.GATHER, x, data=permutation)
+        if not span:
+            return x
+        rounded = Value(2 * math.ceil(x.width / span) + math.ceil(x.width / RUN) * RUN // 4)
+        self.steps.append(Step(Kind.ROUND, rounded, x, width=x.width, span=span))
+        return rounded
+
+    def _pieces(self, linear: Linear) -> list[tuple[int, _Matrix]]:
+        """The matrix, or its bands, each with the number of its first output."""
+        pieces, first = [], 0
+        for name in self._checkpoint.pieces(linear.weight):
+            pieces.append((first, matrix := self._matrix(name)))
+            first += matrix.step.count
+        return pieces
+
+    def _write_matrix(self, name: str) -> _Matrix:
+        weight = self._checkpoint.matrix(name)
+        step = Step(Kind.PRODUCT, count=weight.shape[0], width=weight.shape[1])
+        if not isinstance(weight, QuantizedWeight):
+            return _Matrix(replace(step, bits=16, data=self._write(panels(to_fp16(name, weight)))))
+        per_input = (weight.factors, weight.permutation)
+        vectors = [None if vector is None else self._vector(vector) for vector in per_input]
+        step = replace(
+            step,
+            data=self._write(panels(weight)),
+            flag=weight.zero_points is not None,
+            bits=weight.bits,
+            group=group_size(weight),
+            span=min(group_size(weight), _SPANS[weight.bits]),
+        )
+        return _Matrix(step, *vectors)
+
+    def _vector(self, values: NDArray[Any]) -> int:
+        """Equal ones are stored once, so that their matrices can share a rounded input."""
+        return self._vector_bytes(values.tobytes())
+
+    def _write(self, parts: Iterable[Any]) -> int:
+        self._file.write(bytes(-self._file.tell() % _LINE))
+        offset = self._file.tell()
+        self._file.writelines(parts)
+        return offset

@@ -1,0 +1,35 @@
+"""Run a variant that has our kernels."""
+
+from pathlib import Path
+from typing import Any
+
+from assay.runtimes.onnx.library import CHOICE, installed_library, instruction_set
+from assay.runtimes.onnx.run.loading import load
+from assay.runtimes.onnx.run.shared_cache import SharedCacheSession
+from assay.session import SessionSettings
+
+_KEY_BLOCK = 16  # tokens
+
+
+class KernelSession(SharedCacheSession):
+    # The operator works through a prompt in chunks of its own. This bounds only the logits of a
+    # graph that gives every position's.
+    _usual_chunk = 288
+
+    def __init__(self, folder: Path, settings: SessionSettings) -> None:
+        self._instruction_set = instruction_set(settings.chosen.instruction_set)
+        super().__init__(folder, settings)
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {"kernels": "assay", "instruction_set": self._instruction_set}
+
+    def _open(self, graph: Path) -> Any:
+        def register(options: Any) -> None:
+            options.add_session_config_entry(CHOICE, self._instruction_set)
+            options.register_custom_ops_library(str(installed_library()))
+
+        return load(graph, self._settings, prepare=register)
+
+    def _grow(self, room: int) -> None:
+        """Keys are stored in blocks, and only whole ones can be copied to a larger cache."""
+        super()._grow(max(room, min(room + -room % _KEY_BLOCK, self.capacity)))
