@@ -24,12 +24,22 @@ inline Positions seen_by(const Step &step, const Token &token) {
     return {step.bound ? most(0, end - step.bound) : 0, end};
 }
 
+inline void prefetch_all(const Half *first, Size count) {
+    for (Size at = 0; at < count * Size{sizeof(Half)}; at += kLine) prefetch(first, at);
+}
+
 inline void remember(const Chunk &chunk, const Step &step, const Token &token, const float *row) {
     const Size width = step.width, lane = token.position % kLanes;
     const Size stride = block_width(chunk.cache.room, token.position);
+    const auto slot = [&](Size head) {
+        return chunk.head(step.extra, token.row, head) + token.position * width;
+    };
+    // A key touches every line of its block, and stores would wait for them one by one.
+    for (Size head = 0; head < step.count; head++)
+        prefetch_all(chunk.cache.keys + slot(head) - lane * width, stride * width);
     for (Size head = 0; head < step.count; head++) {
-        Half *key = chunk.head(step.extra, 0, token.row, head) + (token.position - lane) * width;
-        Half *value = chunk.head(step.extra, 1, token.row, head) + token.position * width;
+        Half *key = chunk.cache.keys + slot(head) - lane * width;
+        Half *value = chunk.cache.values + slot(head);
         for (Size at = 0; at < width; at += kLanes) {
             const Halves keys = narrow(floats(row + step.input + head * width + at));
             const Halves values = narrow(floats(row + step.other + head * width + at));
@@ -101,6 +111,7 @@ inline void finish(const Step &step, const float *whole, float *row, Size head) 
 // Queries that read the same keys and values, in the order of their positions.
 struct Queries {
     const Half *keys, *values;
+    const Half *later_keys; // of the head that is likely to be next
     Size count;
     const float *x[kQueries];
     Size token[kQueries], head[kQueries];
@@ -139,7 +150,8 @@ inline void attend_segment(const Chunk &chunk, const Step &step, const Queries &
     }
 
     const Size depth = end - start, vectors = width / kLanes, whole = vectors * kLanes;
-    const Size next_keys = gap(values, queries.keys + end * width);
+    const bool is_last = end == queries.all_seen().end;
+    const Size next_keys = gap(values, is_last ? queries.later_keys : queries.keys + end * width);
     float *to = parts[0] + kLanes;
     times_halves(weights, rows, {values, depth, vectors, width, kLanes, next_keys}, to, kPartFloats);
     if (whole < width)
@@ -169,10 +181,11 @@ inline void attend_queries(const Chunk &chunk, const Step &step, const Queries &
 
 inline void attend(const Chunk &chunk, const Step &step, Stretch tokens, Size kv_head, Size segment) {
     const Size sharing = step.count / chunk.program->sizes.kv_heads;
-    const Size row = chunk.tokens[tokens.first].row;
+    const Size start = chunk.head(step.extra, chunk.tokens[tokens.first].row, kv_head);
+    const bool has_later = tokens.count == 1 && kv_head + 1 < chunk.program->sizes.kv_heads;
     Queries queries{};
-    queries.keys = chunk.head(step.extra, 0, row, kv_head);
-    queries.values = chunk.head(step.extra, 1, row, kv_head);
+    queries.keys = chunk.cache.keys + start, queries.values = chunk.cache.values + start;
+    queries.later_keys = queries.keys + (has_later ? chunk.cache.room * step.width : 0);
     for (Size token = tokens.first; token < tokens.first + tokens.count; token++)
         for (Size head = kv_head * sharing; head < (kv_head + 1) * sharing; head++) {
             const Size n = queries.count++;

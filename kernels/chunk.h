@@ -19,10 +19,11 @@ struct Stretch {
     Size first, count;
 };
 
-// Keys and values are `[batch, kv_heads, room, head_dim]`. A head's keys are transposed in blocks
-// of `kLanes` tokens, so that a vector holds one dimension of each. The last block may be narrower.
+// Keys and values are `[batch, layers * kv_heads, room, head_dim]`. A head's keys are transposed in
+// blocks of `kLanes` tokens, so that a vector holds one dimension of each. The last block may be
+// narrower.
 struct Cache {
-    Half *const *parts; // each layer's keys, then its values
+    Half *keys, *values;
     Size room;
 };
 
@@ -46,10 +47,11 @@ struct Chunk {
 
     float *row(Size token) const { return rows + token * stride; }
 
-    Half *head(Size layer, Size part, Size batch_row, Size kv_head) const {
+    // Where it starts in the keys, and in the values.
+    Size head(Size layer, Size batch_row, Size kv_head) const {
         const Sizes &sizes = program->sizes;
-        const Size index = batch_row * sizes.kv_heads + kv_head;
-        return cache.parts[2 * layer + part] + index * cache.room * sizes.head_dim;
+        const Size index = (batch_row * sizes.layers + layer) * sizes.kv_heads + kv_head;
+        return index * cache.room * sizes.head_dim;
     }
 
     // The highest score and the sum of the weights, then from `kLanes` on the weighted values.

@@ -67,9 +67,12 @@ void Forward::run(Size task) const {
         for (Size n = 0; n < tokens.stretch_count; n++)
             kernels_.product(chunk_, *step, task, tokens.stretches[n]);
     } else {
-        const Size tile = task / chunk_.segments, tiles = tiles_.stretch_count;
-        kernels_.attend(chunk_, *step, tiles_.stretches[tile % tiles], tile / tiles,
-                        task % chunk_.segments);
+        // Neighbouring tasks read the same part of the cache, or the next.
+        const Size n = task / chunk_.segments;
+        const Size tiles = tiles_.stretch_count, heads = program_.sizes.kv_heads;
+        const bool is_one_row = chunk_.tokens[0].row == chunk_.tokens[chunk_.count - 1].row;
+        const Size tile = is_one_row ? n % tiles : n / heads, head = is_one_row ? n / tiles : n % heads;
+        kernels_.attend(chunk_, *step, tiles_.stretches[tile], head, task % chunk_.segments);
     }
 }
 

@@ -77,9 +77,9 @@ template <int Most, class Use> ASSAY_INLINE void with_constant(Size count, Use u
     use(Constant<Most>{});
 }
 
-// The address need not be valid.
+// Into the second-level cache, which takes more requests at once. The address need not be valid.
 ASSAY_INLINE void prefetch(const void *base, Size offset) {
-    __builtin_prefetch(reinterpret_cast<void *>(reinterpret_cast<uintptr_t>(base) + offset));
+    __builtin_prefetch(reinterpret_cast<void *>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
 }
 
 } // namespace

@@ -1,11 +1,11 @@
 // The operator `Decoder` of the domain `llm_assay`, which runs a whole model.
 //
-//   inputs     program, weights, input_ids, attention_mask, then each layer's past keys and values
-//   outputs    logits, then each layer's present keys and values
+//   inputs     program, weights, input_ids, attention_mask, past keys, past values
+//   outputs    logits, present keys, present values
 //   attribute  last_only: whether `logits` has each row's last real token alone
-#include <sys/mman.h>
-#include <unistd.h>
-
+//
+// All layers share the two tensors of the cache, since the runtime spends time on each tensor.
+#include <initializer_list>
 #include <new>
 
 #include "forward.h"
@@ -19,7 +19,7 @@
 namespace assay {
 namespace {
 
-enum Input : size_t { kProgram, kWeights, kIds, kMask, kPast };
+enum Input : size_t { kProgram, kWeights, kIds, kMask, kKeys, kValues };
 constexpr const char *kChoice = "assay.instruction_set"; // a session's config entry
 
 struct Tensor {
@@ -47,14 +47,6 @@ ort::Status *read(const ort::Api &api, const ort::Value *value, int type, size_t
     return failure ? failure : api.GetTensorMutableData(value, &tensor.data);
 }
 
-// With huge pages, reading the weights takes fewer walks of the page tables.
-void ask_for_huge_pages([[maybe_unused]] const Tensor &weights) {
-#ifdef MADV_HUGEPAGE
-    const Size into = static_cast<Size>(reinterpret_cast<uintptr_t>(weights.data) % getpagesize());
-    madvise(static_cast<char *>(weights.data) - into, weights.sizes[0] + into, MADV_HUGEPAGE);
-#endif
-}
-
 class Decoder {
   public:
     Decoder(const ort::Api &api, const Kernels &kernels) : api_(api), kernels_(kernels) {}
@@ -64,7 +56,6 @@ class Decoder {
         ASSAY_TRY(api_.KernelInfoGetAttribute_int64(info, "last_only", &is_last_only_));
         ASSAY_TRY(constant(info, kProgram, ort::kInt64, words));
         ASSAY_TRY(constant(info, kWeights, ort::kUint8, weights));
-        ask_for_huge_pages(weights);
         return refusal(api_, program_.read(static_cast<int64_t *>(words.data), words.sizes[0],
                                            static_cast<uint8_t *>(weights.data), weights.sizes[0]));
     }
@@ -72,7 +63,7 @@ class Decoder {
     // It changes nothing of its own, so a session may run in several threads at once.
     ort::Status *compute(ort::Context *context) const {
         Request request{};
-        Buffer<Half *> past, present;
+        Cache past{}, present{};
         ASSAY_TRY(read_request(context, request));
         ASSAY_TRY(read_past(context, request, past));
 
@@ -82,10 +73,12 @@ class Decoder {
         Tokens tokens;
         ASSAY_TRY(output(context, 0, of_logits, logits));
         ASSAY_TRY(refusal(api_, tokens.read(request, sizes.vocabulary, static_cast<float *>(logits))));
-        ASSAY_TRY(make_present(context, request, past, present));
+        ASSAY_TRY(make_present(context, request, true, past.keys, present.keys));
+        ASSAY_TRY(make_present(context, request, false, past.values, present.values));
+        present.room = request.present_room();
 
         Forward forward(program_, kernels_);
-        ASSAY_TRY(refusal(api_, forward.prepare(tokens, {present.begin(), request.present_room()})));
+        ASSAY_TRY(refusal(api_, forward.prepare(tokens, present)));
         // Each of the session's threads takes one of these calls. The rest find the job done.
         Team team(forward);
         void (*work)(void *, size_t) = [](void *own, size_t) { static_cast<Team<Forward> *>(own)->work(); };
@@ -130,43 +123,34 @@ class Decoder {
         return nullptr;
     }
 
-    ort::Status *read_past(const ort::Context *context, Request &request, Buffer<Half *> &past) const {
-        constexpr Error kWrong = "each of past_key_values must be float16 [batch, key heads, slots, "
+    Size heads() const { return program_.sizes.layers * program_.sizes.kv_heads; }
+
+    ort::Status *read_past(const ort::Context *context, Request &request, Cache &past) const {
+        constexpr Error kWrong = "past_key_values must be float16 [batch, layers * key heads, slots, "
                                  "head size], with the batch of input_ids and the same slots.";
-        const Sizes &sizes = program_.sizes;
-        const size_t parts = 2 * sizes.layers;
-        size_t inputs = 0, outputs = 0;
-        ASSAY_TRY(api_.KernelContext_GetInputCount(context, &inputs));
-        ASSAY_TRY(api_.KernelContext_GetOutputCount(context, &outputs));
-        if (inputs != kPast + parts || outputs != 1 + parts)
-            return refusal(api_, "the node must have past and present keys and values for each layer.");
-        ASSAY_TRY(refusal(api_, past.allocate(2 * sizes.layers)));
-        for (Size n = 0; n < past.size(); n++) {
-            Tensor own;
-            ASSAY_TRY(input(context, kPast + n, ort::kFloat16, 4, kWrong, own));
-            if (n == 0) request.past_room = own.sizes[2];
-            if (own.sizes[0] != request.batch || own.sizes[1] != sizes.kv_heads ||
-                own.sizes[2] != request.past_room || own.sizes[3] != sizes.head_dim)
+        Tensor keys, values;
+        ASSAY_TRY(input(context, kKeys, ort::kFloat16, 4, kWrong, keys));
+        ASSAY_TRY(input(context, kValues, ort::kFloat16, 4, kWrong, values));
+        request.past_room = keys.sizes[2];
+        for (const int64_t *sizes : {keys.sizes, values.sizes})
+            if (sizes[0] != request.batch || sizes[1] != heads() || sizes[2] != request.past_room ||
+                sizes[3] != program_.sizes.head_dim)
                 return refusal(api_, kWrong);
-            past[n] = static_cast<Half *>(own.data);
-        }
+        past = {static_cast<Half *>(keys.data), static_cast<Half *>(values.data), request.past_room};
         return nullptr;
     }
 
-    ort::Status *make_present(ort::Context *context, const Request &request,
-                              const Buffer<Half *> &past, Buffer<Half *> &present) const {
-        const Size heads = program_.sizes.kv_heads, head_dim = program_.sizes.head_dim;
-        const int64_t sizes[] = {request.batch, heads, request.present_room(), head_dim};
-        ASSAY_TRY(refusal(api_, present.allocate(past.size())));
-        for (Size n = 0; n < past.size(); n++) {
-            void *data = nullptr;
-            ASSAY_TRY(output(context, 1 + n, sizes, data));
-            present[n] = static_cast<Half *>(data);
-            if (present[n] != past[n])
-                copy_cache(past[n], present[n], request, request.batch * heads, head_dim, n % 2 == 0);
-            else if (request.present_room() != request.past_room)
-                return refusal(api_, "attention_mask is wider than the cache that past and present share.");
-        }
+    ort::Status *make_present(ort::Context *context, const Request &request, bool is_keys,
+                              const Half *past, Half *&present) const {
+        const Size head_dim = program_.sizes.head_dim;
+        const int64_t sizes[] = {request.batch, heads(), request.present_room(), head_dim};
+        void *data = nullptr;
+        ASSAY_TRY(output(context, is_keys ? 1 : 2, sizes, data));
+        present = static_cast<Half *>(data);
+        if (present != past)
+            copy_cache(past, present, request, request.batch * heads(), head_dim, is_keys);
+        else if (request.present_room() != request.past_room)
+            return refusal(api_, "attention_mask is wider than the cache that past and present share.");
         return nullptr;
     }
 
@@ -182,10 +166,6 @@ struct Registration {
     const Kernels *kernels;
     const ort::Api *api;
     ort::Domain *domain;
-
-    ~Registration() {
-        if (domain) api->ReleaseCustomOpDomain(domain);
-    }
 };
 
 void destroy(void *kernel) {
@@ -211,17 +191,14 @@ constexpr ort::CustomOp definition() {
     op.version = ort::kVersion;
     op.GetName = [](Op) { return "Decoder"; };
     op.GetExecutionProviderType = [](Op) { return "CPUExecutionProvider"; };
-    op.GetInputTypeCount = [](Op) -> size_t { return kPast + 1; };
-    op.GetOutputTypeCount = [](Op) -> size_t { return 2; };
+    op.GetInputTypeCount = [](Op) -> size_t { return kValues + 1; };
+    op.GetOutputTypeCount = [](Op) -> size_t { return 3; };
     op.GetInputType = [](Op, size_t n) {
-        return n >= kPast ? ort::kFloat16 : n == kWeights ? ort::kUint8 : ort::kInt64;
+        return n >= kKeys ? ort::kFloat16 : n == kWeights ? ort::kUint8 : ort::kInt64;
     };
     op.GetOutputType = [](Op, size_t n) { return n > 0 ? ort::kFloat16 : ort::kFloat; };
-    op.GetInputCharacteristic = [](Op, size_t n) { return n >= kPast ? ort::kVariadic : ort::kRequired; };
-    op.GetOutputCharacteristic = [](Op, size_t n) { return n > 0 ? ort::kVariadic : ort::kRequired; };
+    op.GetInputCharacteristic = op.GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
     op.GetInputMemoryType = [](Op, size_t) { return 0; };
-    op.GetVariadicInputMinArity = op.GetVariadicOutputMinArity = [](Op) { return 2; };
-    op.GetVariadicInputHomogeneity = op.GetVariadicOutputHomogeneity = [](Op) { return 1; };
     op.GetStartVersion = op.GetEndVersion = [](Op) { return 1; };
     op.CreateKernelV2 = create;
     op.KernelComputeV2 = [](void *kernel, ort::Context *context) {
@@ -233,6 +210,12 @@ constexpr ort::CustomOp definition() {
 
 Registration registrations[sizeof kInstructionSets / sizeof(InstructionSet)];
 std::atomic_flag is_registering;
+
+// A C++ destructor would be called at exit, when the library may have been unloaded.
+[[gnu::destructor]] void release_domains() {
+    for (const Registration &own : registrations)
+        if (own.domain) own.api->ReleaseCustomOpDomain(own.domain);
+}
 
 ort::Status *domain_for(const ort::Api &api, const InstructionSet &set, ort::Domain *&domain) {
     Registration &own = registrations[&set - kInstructionSets];

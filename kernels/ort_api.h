@@ -9,8 +9,8 @@ namespace ort {
 
 constexpr uint32_t kVersion = 17;
 constexpr int kInvalidArgument = 2;
-constexpr int kAnyType = 0, kFloat = 1, kUint8 = 2, kInt64 = 7, kFloat16 = 10;
-constexpr int kRequired = 0, kVariadic = 2;
+constexpr int kFloat = 1, kUint8 = 2, kInt64 = 7, kFloat16 = 10;
+constexpr int kRequired = 0;
 
 struct Status;
 struct Options;
@@ -33,8 +33,6 @@ struct CustomOp;
     X(62, GetDimensions, Status *(const Shape *, int64_t *, size_t))                               \
     X(65, GetTensorTypeAndShape, Status *(const Value *, Shape **))                                \
     X(86, KernelInfoGetAttribute_int64, Status *(const Info *, const char *, int64_t *))           \
-    X(88, KernelContext_GetInputCount, Status *(const Context *, size_t *))                        \
-    X(89, KernelContext_GetOutputCount, Status *(const Context *, size_t *))                       \
     X(90, KernelContext_GetInput, Status *(const Context *, size_t, const Value **))               \
     X(91, KernelContext_GetOutput, Status *(Context *, size_t, const int64_t *, size_t, Value **)) \
     X(99, ReleaseTensorTypeAndShapeInfo, void(Shape *))                                            \
@@ -77,10 +75,10 @@ struct CustomOp {
     int (*GetInputCharacteristic)(const CustomOp *, size_t);
     int (*GetOutputCharacteristic)(const CustomOp *, size_t);
     int (*GetInputMemoryType)(const CustomOp *, size_t);
-    int (*GetVariadicInputMinArity)(const CustomOp *);
-    int (*GetVariadicInputHomogeneity)(const CustomOp *);
-    int (*GetVariadicOutputMinArity)(const CustomOp *);
-    int (*GetVariadicOutputHomogeneity)(const CustomOp *);
+    void *GetVariadicInputMinArity;
+    void *GetVariadicInputHomogeneity;
+    void *GetVariadicOutputMinArity;
+    void *GetVariadicOutputHomogeneity;
     Status *(*CreateKernelV2)(const CustomOp *, const Api *, const Info *, void **);
     Status *(*KernelComputeV2)(void *, Context *);
     void *InferOutputShapeFn;

@@ -8,7 +8,7 @@ namespace assay {
 namespace {
 
 constexpr Size kVectors = kPanel / kLanes;
-constexpr Size kAhead = 3072; // bytes between what is fetched from memory and what is used
+constexpr Size kAhead = 4096; // bytes between what is fetched from memory and what is used
 
 // Rounds to int8. Each span gets its scale, then its negated sum, which removes the zero points.
 inline void round_to_int8(const Step &step, const float *x, uint8_t *to) {
@@ -41,15 +41,27 @@ ASSAY_INLINE Floats zero_points(const Step &step, const uint8_t *header, Size ve
     return __builtin_convertvector(step.bits == 8 ? points : (points >> shift) & 15, Floats);
 }
 
-// One vector's part of a run. A byte of nibbles holds two inputs that are 4 apart.
-template <int Bits> ASSAY_INLINE void unpack(const uint8_t *run, Size vector, Quads (&quads)[4]) {
+// The nth four inputs of one vector in a run. A byte of nibbles holds two inputs that are 4 apart.
+template <int Bits> ASSAY_INLINE Quads unpack(const uint8_t *run, Size vector, Size n) {
     run += vector * kLanes * kRun * Bits / 8;
+    if constexpr (Bits == 8) return load<Quads>(run + n * kLine) ^ (kTakesSigned ? 0x80808080 : 0);
+    return (load<Quads>(run + n / 2 * kLine) >> (n % 2 ? 4 : 0)) & 0x0F0F0F0F;
+}
+
+template <int Bits, int Tokens>
+ASSAY_INLINE void add_quads(const uint8_t *run, Size vector, Size quad, const uint8_t *x,
+                            Size stride, Ints (&dots)[Tokens][kVectors]) {
+    Quads quads[kTogether][kQuads];
     ASSAY_UNROLL
-    for (Size n = 0; n < 4; n++) {
-        if constexpr (Bits == 8)
-            quads[n] = load<Quads>(run + n * kLine) ^ (kTakesSigned ? 0x80808080 : 0);
-        else
-            quads[n] = (load<Quads>(run + n / 2 * kLine) >> (n % 2 ? 4 : 0)) & 0x0F0F0F0F;
+    for (Size n = 0; n < kTogether * kQuads; n++)
+        quads[n / kQuads][n % kQuads] = unpack<Bits>(run, vector + n / kQuads, quad + n % kQuads);
+    ASSAY_UNROLL
+    for (Size token = 0; token < Tokens; token++) {
+        ASSAY_UNROLL
+        for (Size n = 0; n < kTogether; n++) {
+            Ints &own = dots[token][vector + n];
+            own = dot<Bits>(own, quads[n], x + token * stride + 4 * quad);
+        }
     }
 }
 
@@ -60,17 +72,9 @@ ASSAY_INLINE void add_run(const uint8_t *run, const uint8_t *x, Size stride,
     for (Size line = 0; line < Bits; line++) prefetch(run, kAhead + line * kLine);
     ASSAY_UNROLL
     for (Size vector = 0; vector < kVectors; vector += kTogether) {
-        Quads quads[kTogether][4];
         ASSAY_UNROLL
-        for (Size n = 0; n < kTogether; n++) unpack<Bits>(run, vector + n, quads[n]);
-        ASSAY_UNROLL
-        for (Size token = 0; token < Tokens; token++) {
-            ASSAY_UNROLL
-            for (Size n = 0; n < kTogether; n++) {
-                Ints &own = dots[token][vector + n];
-                own = dot<Bits>(own, quads[n], x + token * stride);
-            }
-        }
+        for (Size quad = 0; quad < 4; quad += kQuads)
+            add_quads<Bits, Tokens>(run, vector, quad, x, stride, dots);
     }
 }
 
@@ -97,6 +101,7 @@ template <int Bits, int Tokens>
                 add_run<Bits, Tokens>(panel, x, stride, dots);
                 panel += kPanel * kRun * Bits / 8;
             }
+            if (Tokens > 2) __asm__("" ::: "memory"); // `sums` in registers would push `dots` out
             ASSAY_UNROLL
             for (Size token = 0; token < Tokens; token++, header += stride) {
                 const Floats scale = all(load<float>(header));

@@ -43,33 +43,28 @@ template <class To, class From> ASSAY_INLINE To as(const From &from) {
 // Each set defines:
 //   fma(a, b, c)     a * b + c, rounded once
 //   widen, narrow    between fp16 and fp32
-//   dot<Bits>        `sum` plus 16 activations times each lane's weights
+//   dot<Bits>        `sum` plus `4 * kQuads` activations times each lane's weights
 //   kTakesSigned     whether `dot<8>` takes its weights less 128
 //   kTokens, kTogether, kSums    what fits the registers: a product's tokens, the vectors that it
 //                                unpacks at once, and the sums of a product in floats
 #if defined(ASSAY_AVX512_VNNI)
 
 constexpr bool kTakesSigned = false;
-constexpr int kTokens = 8, kTogether = 2, kSums = 24;
+constexpr int kQuads = 1, kTokens = 8, kTogether = 2, kSums = 24;
 
 ASSAY_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 ASSAY_INLINE Floats widen(Halves x) { return _mm512_cvtph_ps(as<__m256i>(x)); }
 ASSAY_INLINE Halves narrow(Floats x) { return as<Halves>(_mm512_cvtps_ph(x, 0)); }
 
-template <int Bits> ASSAY_INLINE Ints dot(Ints sum, const Quads (&weights)[4], const uint8_t *x) {
-    auto all = as<__m512i>(sum);
-    ASSAY_UNROLL
-    for (Size n = 0; n < 4; n++) {
-        const __m512i four = _mm512_set1_epi32(load<int32_t>(x + 4 * n));
-        all = _mm512_dpbusd_epi32(all, as<__m512i>(weights[n]), four);
-    }
-    return as<Ints>(all);
+template <int Bits> ASSAY_INLINE Ints dot(Ints sum, const Quads (&weights)[1], const uint8_t *x) {
+    const __m512i four = _mm512_set1_epi32(load<int32_t>(x));
+    return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(weights[0]), four));
 }
 
 #elif defined(ASSAY_AVX2)
 
 constexpr bool kTakesSigned = true;
-constexpr int kTokens = 4, kTogether = 1, kSums = 6;
+constexpr int kQuads = 4, kTokens = 4, kTogether = 1, kSums = 6;
 
 template <int Which, class Vector> ASSAY_INLINE auto half(Vector x) {
     constexpr int n = 8 * Which;
@@ -122,7 +117,7 @@ template <int Bits> ASSAY_INLINE Ints dot(Ints sum, const Quads (&weights)[4], c
 #elif defined(ASSAY_ARM_DOTPROD)
 
 constexpr bool kTakesSigned = true;
-constexpr int kTokens = 4, kTogether = 1, kSums = 6;
+constexpr int kQuads = 4, kTokens = 4, kTogether = 1, kSums = 6;
 
 using ShortFloats = _Float16 __attribute__((vector_size(32)));
 
@@ -147,7 +142,7 @@ template <int Bits> ASSAY_INLINE Ints dot(Ints sum, const Quads (&weights)[4], c
 #else // plain C++, which the others are tested against
 
 constexpr bool kTakesSigned = false;
-constexpr int kTokens = 1, kTogether = 1, kSums = 1;
+constexpr int kQuads = 4, kTokens = 1, kTogether = 1, kSums = 1;
 
 inline Floats fma(Floats a, Floats b, Floats c) {
     for (int n = 0; n < kLanes; n++) c[n] = __builtin_fmaf(a[n], b[n], c[n]);

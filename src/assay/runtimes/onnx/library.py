@@ -7,10 +7,17 @@ import ctypes
 from pathlib import Path
 
 from assay.errors import AssayError
+from assay.model.outline import PARTS, Caches, Outline
 
 LIBRARY = "libassay_kernels.so"
 CHOICE = "assay.instruction_set"  # the session's config entry that the library reads
 INSTRUCTION_SETS = ("avx512-vnni", "avx2", "arm-dotprod", "plain")
+
+
+def joined_caches(model: Outline) -> Caches:
+    """The operator's cache looks like that of one layer, which has the heads of all."""
+    heads, width = model.caches[0, "key"]
+    return {(0, part): (heads * len(model.caches) // len(PARTS), width) for part in PARTS}
 
 
 def installed_library() -> Path:

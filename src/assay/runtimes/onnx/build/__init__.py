@@ -33,7 +33,7 @@ from assay.runtimes.onnx.build.rewrites import optimize, optimize_traced, settle
 from assay.runtimes.onnx.build.static_graph import export_static, save_static
 from assay.runtimes.onnx.build.tensor_parallel import Shard, shard_graph
 from assay.runtimes.onnx.constraints import obstacle, of_rank
-from assay.runtimes.onnx.library import LIBRARY
+from assay.runtimes.onnx.library import LIBRARY, joined_caches
 from assay.runtimes.onnx.tokenizer import IF_WITHHELD, genai_ids, set_token_ids
 from assay.session import Session, SessionSettings
 from assay.sources import write_json
@@ -148,7 +148,9 @@ def _write_for_kernels(
 ) -> None:
     write_kernel_graphs(checkpoint, folder.path)
     config = _genai_config(checkpoint.architecture, inputs.source, is_fused=True)
-    config["model"]["decoder"]["session_options"]["custom_ops_library"] = LIBRARY
+    decoder, (heads, _) = config["model"]["decoder"], joined_caches(folder.outline)[0, "key"]
+    decoder |= {"num_hidden_layers": 1, "num_key_value_heads": heads}
+    decoder["session_options"]["custom_ops_library"] = LIBRARY
     write_json(folder.path / GENAI_CONFIG, config)
     folder.model_files, folder.snippet = [*_NAMES, LIBRARY], _genai_snippet(folder)
     folder.manifest.fusions, folder.manifest.cache = {}, "shared"

@@ -1,4 +1,4 @@
-"""The graphs of `kernels: assay`: one operator of ours, with the stock graph's inputs and outputs."""
+"""The graphs of `kernels: assay`: one operator of ours runs the whole decoder."""
 
 import shutil
 from pathlib import Path
@@ -11,7 +11,7 @@ from assay.runtimes import interface
 from assay.runtimes.onnx.build.export import BATCH, IR_VERSION, LENGTH, OPSET, PAST, TOTAL, declare
 from assay.runtimes.onnx.build.graph import DataFile, save
 from assay.runtimes.onnx.build.program import write_program
-from assay.runtimes.onnx.library import LIBRARY, installed_library
+from assay.runtimes.onnx.library import LIBRARY, installed_library, joined_caches
 
 _DOMAIN = "llm_assay"
 
@@ -19,23 +19,24 @@ _DOMAIN = "llm_assay"
 def write_kernel_graphs(checkpoint: Checkpoint, folder: Path) -> None:
     """Both graphs, their data file, and the library for other programs."""
     model = checkpoint.architecture
+    caches = joined_caches(model)
     graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=model.model_type)
     for name, width in ((interface.INPUT_IDS, LENGTH), (interface.ATTENTION_MASK, TOTAL)):
         graph.inputs.append(declare(ir.Value(), name, [BATCH, width], ir.DataType.INT64))
 
     def as_cache(value: ir.Value, name: str, slots: str) -> ir.Value:
-        shape: list[int | str] = [BATCH, model.kv_heads, slots, model.head_dim]
+        shape: list[int | str] = [BATCH, caches[0, "key"][0], slots, model.head_dim]
         return declare(value, name, shape, ir.DataType.FLOAT16)
 
-    graph.inputs.extend(as_cache(ir.Value(), interface.past(*part), PAST) for part in model.caches)
+    graph.inputs.extend(as_cache(ir.Value(), interface.past(*part), PAST) for part in caches)
     with (folder / interface.DATA).open("wb") as file:
         data = DataFile(graph, file)
         program = write_program(checkpoint, file)
         weights = data.written("weights")
         inputs = [data.store("program", program), weights, *graph.inputs]
-    logits, *present = data.node("Decoder", inputs, 1 + len(model.caches), _DOMAIN)
+    logits, *present = data.node("Decoder", inputs, 1 + len(caches), _DOMAIN)
     graph.outputs.append(logits)
-    for part, value in zip(model.caches, present, strict=True):
+    for part, value in zip(caches, present, strict=True):
         graph.outputs.append(as_cache(value, interface.present(*part), TOTAL))
 
     whole = ir.Model(

@@ -1,9 +1,11 @@
 """Run a variant that has our kernels."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from assay.runtimes.onnx.library import CHOICE, installed_library, instruction_set
+from assay.model.outline import Caches
+from assay.runtimes.onnx.library import CHOICE, installed_library, instruction_set, joined_caches
 from assay.runtimes.onnx.run.loading import load
 from assay.runtimes.onnx.run.shared_cache import SharedCacheSession
 from assay.session import SessionSettings
@@ -19,6 +21,10 @@ class KernelSession(SharedCacheSession):
     def __init__(self, folder: Path, settings: SessionSettings) -> None:
         self._instruction_set = instruction_set(settings.chosen.instruction_set)
         super().__init__(folder, settings)
+
+    @cached_property
+    def _caches(self) -> Caches:
+        return joined_caches(self._outline)
 
     def describe(self) -> dict[str, str]:
         return super().describe() | {"kernels": "assay", "instruction_set": self._instruction_set}

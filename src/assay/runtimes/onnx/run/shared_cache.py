@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from assay.config.devices import index_of, kind_of
 from assay.errors import AssayError
 from assay.model import read_outline
 from assay.model.architecture import Architecture
-from assay.model.outline import Outline
+from assay.model.outline import Caches, Outline
 from assay.runtimes import interface
 from assay.runtimes.onnx.constraints import of_rank
 from assay.runtimes.onnx.run.loading import TYPES, describe, graph_for, load, rotary_length
@@ -46,6 +47,10 @@ class SharedCacheSession(Session):
         self._file = ""
         self._load(all_positions=False)
         self._allocate(batch=0)
+
+    @cached_property
+    def _caches(self) -> Caches:
+        return self._outline.caches
 
     def describe(self) -> dict[str, str]:
         described = describe(self.native, self._folder, self._settings)
@@ -107,13 +112,13 @@ class SharedCacheSession(Session):
         return load(graph, self._settings)
 
     def _allocate(self, batch: int) -> None:
-        self._cache: list[Any] = [None] * len(self._outline.caches)
+        self._cache: list[Any] = [None] * len(self._caches)
         self._last_logits: Logits = np.empty((batch, 1, self._outline.vocabulary), np.float32)
         self._room, self._bound_rows, self._ready_after = 0, None, []
 
     def _grow(self, room: int) -> None:
         """One layer at a time, so that the old cache and the new one are never both whole."""
-        heads, width = self._outline.caches[0, "key"]
+        heads, width = self._caches[0, "key"]
         heads //= self._ranks
         self._binding.clear_binding_inputs()
         self._binding.clear_binding_outputs()
@@ -183,7 +188,7 @@ class SharedCacheSession(Session):
         self._call()
 
     def _bind_cache(self, binding: Any, indices: range) -> None:
-        for part, cache in zip(self._outline.caches, self._cache, strict=True):
+        for part, cache in zip(self._caches, self._cache, strict=True):
             buffer = self._rows_of(cache, indices)
             binding.bind_input(interface.past(*part), *buffer)
             binding.bind_output(interface.present(*part), *buffer)
