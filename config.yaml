@@ -11,6 +11,7 @@ variants:
   onnx-int8:     {runtime: onnxruntime, precision: int8}
   onnx-int4:     {runtime: onnxruntime, precision: int4}
   onnx-gptq:     {runtime: onnxruntime, precision: int4, method: gptq}
+  onnx-kernels:  {runtime: onnxruntime, precision: int4, method: gptq, kernels: assay}
   openvino-fp16: {runtime: openvino, precision: fp16}
   openvino-int8: {runtime: openvino, precision: int8}
   openvino-gptq: {runtime: openvino, precision: int4, method: gptq}  # the weights of onnx-gptq

@@ -8,11 +8,13 @@ models:
 #   runtime:   pytorch, onnxruntime or openvino
 #   precision: fp32, fp16, int8 or int4; pytorch takes fp32, bf16 or fp16
 #   method:    rtn rounds, in seconds, and is the default. gptq takes minutes and loses less.
+#   kernels:   assay runs on llm-assay's own CPU kernels, from a library in the variant's folder.
 #   static:    fixed shapes, for NPUs. portable: true gives standard operators with dynamic shapes.
 variants:
   pytorch:       {runtime: pytorch, precision: fp32}  # speed-ups are measured from this one
   onnx-int8:     {runtime: onnxruntime, precision: int8}
   onnx-int4:     {runtime: onnxruntime, precision: int4, method: gptq}
+  onnx-kernels:  {runtime: onnxruntime, precision: int4, method: gptq, kernels: assay}
   onnx-static:   {runtime: onnxruntime, precision: int4, method: gptq, static: {context: 1024, window: 128}}
   openvino-int8: {runtime: openvino, precision: int8}
   openvino-int4: {runtime: openvino, precision: int4, method: gptq}

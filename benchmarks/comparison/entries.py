@@ -8,12 +8,11 @@ from assay import layout
 from assay.records import MANIFEST
 
 PEER = "peers/{model}/{artifact}"
-SOURCE = "source"  # as an artifact: the checkpoint itself
 NEW_TOKENS = 32
+DECODE, FIRST = "decode_s", "first_token_s"
 
 # An engine that is not listed runs in the project's own environment.
 ENVIRONMENTS = {
-    "hf_optimum": "optimum",
     "ov_genai": "optimum-intel",
     "ov_calibrated": "optimum-intel",
     "llama": "llama-cpp",
@@ -21,14 +20,11 @@ ENVIRONMENTS = {
 
 # name → the engine that builds it, and the arguments of its `build`
 PEER_ARTIFACTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "optimum-fp32": ("hf_optimum", {}),
-    "optimum-int8": ("hf_optimum", {"int8": True}),
     "genai-int4": ("ort_genai", {}),
     "genai-k-quant": ("ort_genai", {"algo_config": "k_quant_last"}),
     "genai-block128": ("ort_genai", {"block_size": "128"}),
-    # NNCF refuses its default group of 128, which does not divide these models' widths.
-    "nncf-int4": ("ov_genai", {"flags": ["--group-size", "64"]}),
-    "nncf-leanest": ("ov_genai", {"flags": ["--group-size", "64", "--sym", "--all-layers"]}),
+    "nncf-int4": ("ov_genai", {"flags": []}),
+    "nncf-leanest": ("ov_genai", {"flags": ["--sym", "--all-layers"]}),
     "q4_0": ("llama", {"kind": "Q4_0"}),
     "q4_k_m": ("llama", {"kind": "Q4_K_M"}),
     "q8_0": ("llama", {"kind": "Q8_0"}),
@@ -48,7 +44,7 @@ class Entry:
     name: str
     label: str
     engine: str
-    artifact: str  # a peer's, a variant of config.yaml, or SOURCE
+    artifact: str  # a peer's, or a variant of config.yaml
     options: dict[str, Any] = field(default_factory=dict)
     scored_as: str | None = None  # another entry that computes with the same weights and types
 
@@ -59,8 +55,7 @@ class Entry:
 def folder(entry: Entry, model: str) -> Path:
     if entry.artifact in PEER_ARTIFACTS:
         return Path(PEER.format(model=model, artifact=entry.artifact))
-    pattern = layout.SOURCE if entry.artifact == SOURCE else layout.VARIANT
-    return Path(pattern.format(model=model, variant=entry.artifact_of(model)))
+    return Path(layout.VARIANT.format(model=model, variant=entry.artifact_of(model)))
 
 
 def made(entry: Entry, model: str) -> str:
@@ -70,7 +65,7 @@ def made(entry: Entry, model: str) -> str:
 
 
 _CHUNKED = {"chunk_size": 128}  # faster than GenAI's default, which feeds a prompt whole
-_PAGED = {"ATTENTION_BACKEND": "PA"}
+_PAGED, _STATEFUL = {"ATTENTION_BACKEND": "PA"}, {"ATTENTION_BACKEND": "SDPA"}
 _PAGED_FP32 = _PAGED | {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 64}
 _EXACT = {
     "INFERENCE_PRECISION_HINT": "f32",
@@ -78,57 +73,46 @@ _EXACT = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
 }
 _FLASH = {"flash_attention": True}
-_FP32, _BF16, _COMPILED = {"dtype": "float32"}, {"dtype": "bfloat16"}, {"compile": True}
+_LEANEST = "OpenVINO GenAI, NNCF int4, symmetric, 4-bit head"
 
 # fmt: off
 ENTRIES = {entry.name: entry for entry in (
-    Entry("onnx", "llm-assay, ONNX Runtime", "ours", "onnx-fast"),
-    Entry("openvino", "llm-assay, OpenVINO", "ours", "openvino-fast"),
-    Entry("openvino-lean", "llm-assay, OpenVINO, no static step", "ours", "openvino-fast",
-          {"static_step": False}, "openvino"),
-    Entry("onnx-default", "llm-assay, ONNX Runtime, default int4", "ours", "onnx-int4"),
-    Entry("onnx-in-genai", "llm-assay's folder in ORT GenAI", "ort_genai", "onnx-fast",
-          _CHUNKED, "onnx"),
-    Entry("openvino-in-genai", "llm-assay's folder in OpenVINO GenAI", "ov_genai", "openvino-fast",
-          _PAGED | {"INFERENCE_PRECISION_HINT": "f32"}, "openvino"),
+    Entry("kernels", "llm-assay's kernels", "ours", "kernels"),
+    Entry("kernels-in-genai", "llm-assay's kernels in ORT GenAI", "ort_genai", "kernels",
+          {}, "kernels"),
+    Entry("onnx", "llm-assay's stock graph", "ours", "onnx-fast"),
     Entry("genai-int4", "ORT GenAI, int4", "ort_genai", "genai-int4", _CHUNKED),
-    Entry("genai-k-quant", "ORT GenAI, k-quant", "ort_genai", "genai-k-quant", _CHUNKED),
     Entry("genai-block128", "ORT GenAI, int4, block 128", "ort_genai", "genai-block128", _CHUNKED),
     Entry("nncf", "OpenVINO GenAI, NNCF int4", "ov_genai", "nncf-int4", _PAGED),
-    Entry("nncf-fp32", "OpenVINO GenAI, NNCF int4, fp32 hint", "ov_genai", "nncf-int4",
-          _PAGED_FP32),
-    Entry("nncf-sdpa", "OpenVINO GenAI, NNCF int4, SDPA", "ov_genai", "nncf-int4",
-          {"ATTENTION_BACKEND": "SDPA"}, "nncf"),
-    Entry("nncf-leanest", "OpenVINO GenAI, NNCF int4, symmetric, 4-bit head", "ov_genai",
-          "nncf-leanest", _PAGED_FP32),
+    Entry("nncf-leanest", _LEANEST, "ov_genai", "nncf-leanest", _PAGED),
+    Entry("nncf-leanest-fp32", f"{_LEANEST}, fp32 hint", "ov_genai", "nncf-leanest", _PAGED_FP32),
+    Entry("nncf-leanest-sdpa", f"{_LEANEST}, fp32 hint, SDPA", "ov_genai", "nncf-leanest",
+          _PAGED_FP32 | _STATEFUL, "nncf-leanest-fp32"),
     Entry("q4_0", "llama.cpp Q4_0", "llama", "q4_0", _FLASH),
     Entry("q4_0-plain", "llama.cpp Q4_0, no flash attention", "llama", "q4_0",
           {"flash_attention": False}, "q4_0"),
-    Entry("q4_k_m", "llama.cpp Q4_K_M", "llama", "q4_k_m", _FLASH),
-    Entry("q8_0", "llama.cpp Q8_0", "llama", "q8_0", _FLASH),
-    Entry("optimum-fp32", "optimum, ONNX Runtime, fp32", "hf_optimum", "optimum-fp32"),
-    Entry("optimum-int8", "optimum, ONNX Runtime, dynamic int8", "hf_optimum", "optimum-int8"),
-    Entry("eager-fp32", "transformers, fp32", "hf_transformers", SOURCE, _FP32),
-    Entry("eager-bf16", "transformers, bf16", "hf_transformers", SOURCE, _BF16),
-    Entry("compiled-fp32", "transformers, fp32, compiled", "hf_transformers", SOURCE,
-          _FP32 | _COMPILED, "eager-fp32"),
-    Entry("compiled-bf16", "transformers, bf16, compiled", "hf_transformers", SOURCE,
-          _BF16 | _COMPILED, "eager-bf16"),
+)}
+EIGHT_BIT_ENTRIES = {entry.name: entry for entry in (
+    Entry("kernels-int8", "llm-assay, int8, our kernels", "ours", "kernels-int8"),
+    Entry("int8-openvino", "llm-assay, int8, OpenVINO", "ours", "int8-openvino"),
 )}
 # In the comparison of quality alone. Their variants are in quality.yaml.
 FURTHER = {entry.name: entry for entry in (
+    Entry("onnx-default", "llm-assay, `rtn`", "ours", "onnx-int4"),
     Entry("gptq", "llm-assay, `gptq`", "ours", "gptq"),
     Entry("gptq-5", "llm-assay, `gptq`, 5 bits", "ours", "gptq-5"),
     Entry("gptq-budget", "llm-assay, `gptq`, group 16, budget", "ours", "gptq-{model}"),
     Entry("distill-budget", "llm-assay, `distill`, group 16, budget", "ours", "distill"),
     Entry("int8", "llm-assay, int8", "ours", "int8"),
-    Entry("int8-openvino", "llm-assay, int8, OpenVINO", "ours", "int8-openvino"),
     Entry("int8-exact", "llm-assay, int8, OpenVINO, unrounded", "ours", "int8-openvino",
           {"activation_group_size": 0, "cache_precision": "fp32"}),
     Entry("gptqmodel", "gptqmodel", "ours", "gptqmodel"),
     Entry("nncf-awq", "NNCF int4, AWQ and scale estimation", "ov_genai", "nncf-awq", _EXACT),
     Entry("nncf-int8", "NNCF int8, unrounded", "ov_genai", "nncf-int8", _EXACT),
     Entry("nncf-int8-default", "NNCF int8", "ov_genai", "nncf-int8", _PAGED),
+    Entry("genai-k-quant", "ORT GenAI, k-quant", "ort_genai", "genai-k-quant", _CHUNKED),
+    Entry("q4_k_m", "llama.cpp Q4_K_M", "llama", "q4_k_m", _FLASH),
+    Entry("q8_0", "llama.cpp Q8_0", "llama", "q8_0", _FLASH),
     Entry("q4_0-imatrix", "llama.cpp Q4_0, imatrix", "llama", "q4_0-imatrix", _FLASH),
     Entry("q4_k_m-imatrix", "llama.cpp Q4_K_M, imatrix", "llama", "q4_k_m-imatrix", _FLASH),
     Entry("q4_k_m-plain", "llama.cpp Q4_K_M, no flash attention", "llama", "q4_k_m",
@@ -139,11 +123,13 @@ PEERS_INT4 = ("genai-int4", "genai-k-quant", "nncf-awq", "gptqmodel", "q4_0", "q
               "q4_k_m", "q4_k_m-imatrix")
 EIGHT_BITS = ("int8", "int8-openvino", "int8-exact", "nncf-int8-default", "nncf-int8", "q8_0")
 # fmt: on
-EVERY = ENTRIES | FURTHER
-_BY_METHOD = {"onnx-default": "llm-assay, `rtn`", "onnx": "llm-assay, `gptq`, group 128"}
-METHODS = {name: entry.label for name, entry in EVERY.items()} | _BY_METHOD
-SCORED = [name for name, entry in ENTRIES.items() if entry.scored_as is None]
-FEW_ROUNDS = 5
+EVERY = ENTRIES | EIGHT_BIT_ENTRIES | FURTHER
+METHODS = {name: one.label for name, one in EVERY.items()} | {
+    "onnx": "llm-assay, `gptq`, group 128"
+}
+SCORED = [name for name, one in (ENTRIES | EIGHT_BIT_ENTRIES).items() if one.scored_as is None]
+PEERS = tuple(name for name, entry in ENTRIES.items() if entry.artifact in PEER_ARTIFACTS)
+WEIGHED_MODELS = ("smollm2-135m", "smollm2-360m")  # in the comparison of quality
 DISTILLED = "smollm2-135m"  # The larger model would take three times as long.
 
 
@@ -155,40 +141,38 @@ def weighed(model: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Heat:
-    """One grid point. The `main` entries run every round, and the `others` in the first few."""
+    """One grid point. The `kept` run every round, and a rival until it is clearly slower."""
 
     batch: int
     sequence: int
-    sittings: int  # each in new processes, since a process's memory can be placed well or badly
-    rounds: int  # per sitting
-    main: tuple[str, ...]
-    others: tuple[str, ...] = ()
+    clocks: tuple[str, ...]  # the figures that it is for
+    kept: tuple[str, ...] = ("kernels",)
+    rivals: tuple[str, ...] = PEERS
+    is_held_to_avx2: bool = False
+    is_busy: bool = False  # whether other programs hold every core
 
     @property
     def entries(self) -> list[Entry]:
-        return [EVERY[name] for name in (*self.main, *self.others)]
+        return [EVERY[name] for name in dict.fromkeys((*self.kept, *self.rivals))]
+
+    @property
+    def new_tokens(self) -> int:
+        return NEW_TOKENS if DECODE in self.clocks else 2
 
 
-# Rivals stand next to each other, so that the machine drifts least between them.
-_RIVALS = ("genai-int4", "onnx", "nncf", "openvino", "nncf-fp32")
-_MAIN = ("genai-int4", "onnx", "q4_0", "nncf", "openvino", "nncf-fp32")
-_COMPILING = ("compiled-fp32", "compiled-bf16")
-_OTHERS = tuple(name for name in ENTRIES if name not in _MAIN + _COMPILING)
+_ALL_WAYS = ("kernels", "kernels-in-genai", "onnx", "genai-int4", "genai-block128")
+# At the slow points, each library has only the weights that are its fastest at the others.
+_LEAN = tuple(name for name in PEERS if name not in ("genai-int4", "nncf"))
 HEATS = {
-    "short": Heat(1, 128, 3, 8, _MAIN, _OTHERS),
-    # With all the others loaded, these would not fit in 24 GB. `generate` compiles the token step
-    # only, so a compiled model's first token is an eager one's, and needs no long prompt.
-    "compiled": Heat(1, 128, 1, FEW_ROUNDS, ("compiled-fp32", "onnx", "compiled-bf16")),
-    "long": Heat(1, 512, 3, 6, _MAIN, _OTHERS),
-    "batch4": Heat(4, 32, 1, 7, _RIVALS),
-    "batch16": Heat(16, 32, 1, FEW_ROUNDS, _RIVALS),
-    "context": Heat(1, 2048, 1, FEW_ROUNDS, _RIVALS),
+    "short": Heat(1, 128, (DECODE,), _ALL_WAYS),
+    "long": Heat(1, 512, (FIRST,), ("kernels", "onnx")),
+    "context": Heat(1, 2048, (DECODE, FIRST), rivals=_LEAN),
+    "batch4": Heat(4, 32, (DECODE,), rivals=_LEAN),
+    "batch16": Heat(16, 32, (DECODE,), rivals=_LEAN),
+    "avx2": Heat(1, 128, (DECODE,), rivals=_LEAN, is_held_to_avx2=True),
+    "busy": Heat(1, 128, (DECODE, FIRST), ("kernels", "onnx"), (), is_busy=True),
 }
+HEADLINE_HEATS = ("short", "long")
 _EQUAL = ("gptq", "q4_k_m", "gptq-5", "q4_k_m-plain", "gptq-budget")
-QUALITY_HEATS = {"equal": Heat(1, 128, 3, 8, _EQUAL)}
+QUALITY_HEATS = {"equal": Heat(1, 128, (DECODE,), _EQUAL, ())}
 EVERY_HEAT = HEATS | QUALITY_HEATS
-
-
-def heat_of(name: str, heat: str) -> str:
-    """The heat in which this entry runs the point of `heat`."""
-    return "compiled" if heat == "short" and name in _COMPILING else heat

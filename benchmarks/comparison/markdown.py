@@ -1,33 +1,14 @@
-"""Tables, and figures beside their goals."""
+"""Tables in Markdown."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from comparison.results import Estimate
-
-Check = tuple[str, str, str]  # the figure's name, its goal and its value
+Cell = tuple[str, str]  # a figure's name, and its value
 
 
-def at_least(name: str, ratio: Estimate, goal: float | None, counts: bool = True) -> Check:
-    if goal is None:
-        return name, "", f"{ratio:.2f}"
-    close = " close" if ratio.low < goal <= ratio.middle else ""
-    return name, f"≥ {goal}", marked(f"{ratio:.2f}{close}", counts and ratio.middle >= goal)
-
-
-def at_most(name: str, value: float, goal: float, detail: str = "") -> Check:
-    cell = marked(f"{value:.2f}", value <= goal)
-    return name, f"≤ {goal}", f"{cell}: {detail}" if detail else cell
-
-
-def marked(cell: str, met: bool) -> str:
-    return cell if met else f"**{cell} missed**"
-
-
-def goals(checks: dict[str, Iterable[Check]]) -> str:
+def by_model(cells: Mapping[str, Iterable[Cell]]) -> str:
     """A column for each model."""
-    rows = zip(*checks.values(), strict=True)
-    cells = [[*row[0][:2], *(check[2] for check in row)] for row in rows]
-    return table(["Figure", "Goal", *checks], cells)
+    rows = zip(*cells.values(), strict=True)
+    return table(["Figure", *cells], [[row[0][0], *(value for _, value in row)] for row in rows])
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

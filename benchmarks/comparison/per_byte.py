@@ -6,16 +6,18 @@ from pathlib import Path
 
 from assay.config import Config
 from comparison.entries import (
+    DECODE,
     DISTILLED,
     EVERY,
     METHODS,
     OUR_INT4,
     PEERS_INT4,
     QUALITY_HEATS,
+    WEIGHED_MODELS,
     weighed,
 )
-from comparison.markdown import Check, at_least, at_most, goals, marked, table
-from comparison.results import DECODE, Results
+from comparison.markdown import Cell, by_model, table
+from comparison.results import Results
 
 _COST = re.compile(r"finished in ([\d.]+) s, with a peak of (\d+) MB")
 _Q4_K_M = ("q4_k_m", "q4_k_m-plain")
@@ -28,7 +30,7 @@ _EIGHT_BIT_PAIRS = (
 
 
 def write_table(config: Config, output: Path) -> None:
-    results = [Results(model, QUALITY_HEATS) for model in config.models]
+    results = [Results(model, QUALITY_HEATS) for model in WEIGHED_MODELS]
     heat = results[0].heats["equal"]
     header = ["Entry"]
     for result in results:
@@ -37,8 +39,12 @@ def write_table(config: Config, output: Path) -> None:
         [METHODS[name], *(cell for result in results for cell in _cells(result, name))]
         for name in weighed(DISTILLED)
     ]
-    checks = {r.model: [*quality_checks(r), *_speed(r), *_costs(config, r.model)] for r in results}
-    parts = [f"{heat['hardware']}; {heat['threads']} threads.", table(header, rows), goals(checks)]
+    cells = {r.model: [*quality_ratios(r), *_speed(r), *_costs(config, r.model)] for r in results}
+    parts = [
+        f"{heat['hardware']}; {heat['threads']} threads.",
+        table(header, rows),
+        by_model(cells),
+    ]
     output.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
@@ -53,35 +59,34 @@ def _kl(result: Results, name: str) -> float:
     return result.quality(name)["kl_mean"]
 
 
-def quality_checks(result: Results) -> Iterator[Check]:
+def quality_ratios(result: Results) -> Iterator[Cell]:
     entered = [name for name in weighed(result.model) if name in OUR_INT4]
     for peer in PEERS_INT4:
         size = result.quality(peer)["size_mb"]
         ours = [_kl(result, n) for n in entered if result.quality(n)["size_mb"] <= size]
         ratio = min(ours, default=float("inf")) / _kl(result, peer)
-        yield at_most(f"Our lowest KL at no more bytes ÷ {METHODS[peer]}", ratio, 0.5)
+        yield f"Our lowest KL at no more bytes ÷ {METHODS[peer]}", f"{ratio:.2f}"
     ratio = _kl(result, "gptq") / _kl(result, "gptqmodel")
-    yield at_most("`gptq`'s KL ÷ gptqmodel's, at equal bits in the layers", ratio, 0.8)
+    yield "`gptq`'s KL ÷ gptqmodel's, at equal bits in the layers", f"{ratio:.2f}"
     for own, peer, how in _EIGHT_BIT_PAIRS:
-        yield at_most(f"Our int8's KL ÷ NNCF's, {how}", _kl(result, own) / _kl(result, peer), 1)
+        yield f"Our int8's KL ÷ NNCF's, {how}", f"{_kl(result, own) / _kl(result, peer):.2f}"
 
 
-def _speed(result: Results) -> Iterator[Check]:
+def _speed(result: Results) -> Iterator[Cell]:
     """An importance matrix changes the integers of Q4_K_M, and not its speed."""
     timed = [entry.name for entry in QUALITY_HEATS["equal"].entries if entry.engine == "ours"]
     for peer in ("q4_k_m", "q4_k_m-imatrix"):
         name = f"Decoding over {METHODS[peer]}, at no higher KL"
         as_good = [ours for ours in timed if _kl(result, ours) <= _kl(result, peer)]
-        leads = {ours: result.lead("equal", DECODE, ours, _Q4_K_M) for ours in as_good}
+        leads = {ours: result.lead("equal", DECODE, ours, _Q4_K_M)[0] for ours in as_good}
         if not leads:
-            yield name, "≥ 1.2", marked("none", met=False)
+            yield name, "none"
             continue
         fastest = max(leads, key=lambda ours: leads[ours].middle)
-        _, goal, cell = at_least(name, leads[fastest], 1.2)
-        yield name, goal, f"{cell}: {METHODS[fastest].removeprefix('llm-assay, ')}"
+        yield name, f"{leads[fastest]:.2f}: {METHODS[fastest].removeprefix('llm-assay, ')}"
 
 
-def _costs(config: Config, model: str) -> Iterator[Check]:
+def _costs(config: Config, model: str) -> Iterator[Cell]:
     def cost(entry: str, rule: str = "quantize") -> tuple[float, ...]:
         recipe = config.variants[EVERY[entry].artifact_of(model)].recipe
         assert recipe is not None
@@ -90,11 +95,10 @@ def _costs(config: Config, model: str) -> Iterator[Check]:
 
     pairs = zip(("s", "MB"), cost("gptq"), cost("gptqmodel", "gptqmodel"), strict=True)
     for unit, ours, theirs in pairs:
-        detail = f"{ours:.0f} and {theirs:.0f}"
-        yield at_most(f"Making `gptq` ÷ gptqmodel, in {unit}", ours / theirs, 1, detail)
+        yield f"Making `gptq`, then gptqmodel, in {unit}", f"{ours:.0f}, {theirs:.0f}"
     cell = ""
     if model == DISTILLED:
         seconds, megabytes = zip(cost("gptq-budget"), cost("distill-budget"), strict=True)
         minutes = sum(seconds) / 60
-        cell = marked(f"{minutes:.0f} min, {max(megabytes):.0f} MB", met=minutes < 30)
-    yield "Making `distill`, with its budget and its GPTQ", "< 30 min", cell
+        cell = f"{minutes:.0f} min, {max(megabytes):.0f} MB"
+    yield "Making `distill`, with its budget and its GPTQ", cell

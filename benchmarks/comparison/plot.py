@@ -14,7 +14,7 @@ def write_plot(models: list[str], output: Path) -> None:
     """Each entry's decode rate and first-token time as bars, with its KL beside its name."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 6 * len(models)), layout="constrained")
+    figure = Figure(figsize=(11, 3.2 * len(models)), layout="constrained")
     for model, pair in zip(models, figure.subplots(len(models), 2, squeeze=False), strict=True):
         result = Results(model)
         names = sorted(ENTRIES, key=lambda name: Estimate.of(result.rates("short", name)).middle)

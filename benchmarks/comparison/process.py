@@ -13,6 +13,7 @@ from assay.measure.machine import usable_cores
 from comparison.entries import ENVIRONMENTS, PEER_ARTIFACTS, Entry
 
 INTERPRETER = "environments/{environment}.txt"  # holds the path of its Python
+WITHOUT_AVX512 = "without_avx512.so"
 
 
 def needs(engine: str) -> list[str]:
@@ -23,6 +24,17 @@ def needs(engine: str) -> list[str]:
 def _command(action: str, engine: str, **arguments: Any) -> list[str]:
     python = next((Path(path).read_text().strip() for path in needs(engine)), sys.executable)
     return [python, "-P", "-m", "comparison.worker", action, engine, json.dumps(arguments)]
+
+
+def _held_to_avx2(engine: str) -> dict[str, str]:
+    """llama.cpp does not choose at run time, so it gets kernels that were compiled for AVX2."""
+    libraries = [Path(WITHOUT_AVX512).resolve()]
+    if engine == "llama":
+        environment = Path(Path(needs(engine)[0]).read_text().strip()).parents[1]
+        libraries.append(environment / "avx2" / "libggml-cpu.so")
+        (own,) = environment.glob("lib/*/site-packages/llama_cpp/lib")
+        return {"LD_PRELOAD": ":".join(map(str, libraries)), "LD_LIBRARY_PATH": str(own)}
+    return {"LD_PRELOAD": str(libraries[0])}
 
 
 def worker_environment(**extra: str) -> dict[str, str]:
@@ -42,15 +54,24 @@ def build_peer(name: str, source: Path, output: Path, log: Path, data: str | Non
 class Worker:
     """It is suspended between requests, so that its threads cannot spin on another's time."""
 
-    def __init__(self, entry: Entry, folder: Path, capacity: int, log: Path) -> None:
+    def __init__(
+        self, entry: Entry, folder: Path, shape: tuple[int, int], log: Path, avx2: bool = False
+    ) -> None:
+        """`shape` is the batch, and the most tokens in a row."""
         self.name, self._log, threads = entry.name, log.open("a"), usable_cores()
-        setup = {"threads": threads, "capacity": capacity, "options": entry.options}
+        setup = {
+            "threads": threads,
+            "batch": shape[0],
+            "capacity": shape[1],
+            "options": entry.options,
+        }
+        extra = _held_to_avx2(entry.engine) if avx2 else {}
         self._process = subprocess.Popen(
             _command("serve", entry.engine, folder=str(folder), **setup),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=worker_environment(OMP_NUM_THREADS=str(threads), OPENBLAS_NUM_THREADS="1"),
+            env=worker_environment(OMP_NUM_THREADS=str(threads), OPENBLAS_NUM_THREADS="1", **extra),
             text=True,
         )
 

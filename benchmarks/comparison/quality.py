@@ -22,7 +22,7 @@ def score(model: str, name: str, output: Path, log: Path) -> None:
     artifact, tokens, divergence = folder(entry, model), read_tokens(reference), Divergence()
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Worker(entry, artifact, tokens.shape[1], log) as worker,
+        Worker(entry, artifact, (1, tokens.shape[1]), log) as worker,
     ):
         logits = Path(scratch, "logits.npy")
         for row, expected in zip(tokens, np.load(reference / LOGITS, mmap_mode="r"), strict=True):

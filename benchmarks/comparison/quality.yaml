@@ -1,10 +1,10 @@
 # What the comparison of quality adds to config.yaml.
 variants:
+  onnx-int4:     {runtime: onnxruntime, precision: int4}
   gptq:          {runtime: onnxruntime, precision: int4, method: gptq}
   gptq-5:        {runtime: onnxruntime, precision: int4, method: gptq, bits_per_weight: 5}
   gptqmodel:     {runtime: onnxruntime, precision: int4, method: gptqmodel}
   int8:          {runtime: onnxruntime, precision: int8}
-  int8-openvino: {runtime: openvino, precision: int8}
 
   # Each budget is just under the size of that model's Q4_K_M.
   gptq-smollm2-135m: &small

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from statistics import median
 from typing import Any, Self
@@ -11,12 +10,9 @@ from typing import Any, Self
 from assay import layout
 from assay.model.configuration import read_architecture
 from assay.records import Record
-from comparison.build_cost import COST
-from comparison.entries import EVERY, HEATS, NEW_TOKENS, heat_of
+from comparison.entries import DECODE, EVERY, FIRST, HEATS, NEW_TOKENS
 from comparison.heats import HEAT
 from comparison.quality import QUALITY
-
-DECODE, FIRST = "decode_s", "first_token_s"
 
 
 @dataclass(frozen=True)
@@ -51,16 +47,12 @@ class Results:
             for name in heats
         }
 
-    @cached_property
-    def costs(self) -> list[dict[str, Any]]:
-        return Record.read(Path(COST.format(model=self.model))).model_dump()["rounds"]
-
     def quality(self, name: str) -> dict[str, Any]:
         entry = EVERY[name].scored_as or name
         return Record.read(Path(QUALITY.format(model=self.model, entry=entry))).model_dump()
 
     def samples(self, heat: str, name: str, value: Callable[[Any], float]) -> list[float]:
-        rounds = self.heats[heat_of(name, heat)]["rounds"]
+        rounds = self.heats[heat]["rounds"]
         return [value(turns[name]) for turns in rounds if name in turns]
 
     def rates(self, heat: str, name: str) -> list[float]:
@@ -73,22 +65,26 @@ class Results:
     def peak_memory_mb(self, heat: str, name: str) -> float:
         return max(self.samples(heat, name, lambda turn: turn["peak_memory_mb"]))
 
-    def lead(self, heat: str, clock: str, ours: str, peers: Sequence[str]) -> Estimate:
-        """How many times as fast as the fastest of `peers`, with each ratio from one round."""
-        ratios = [
-            [
-                turns[peer][clock] / turns[ours][clock]
-                for turns in self.heats[heat_of(peer, heat)]["rounds"]
-                if {ours, peer} <= set(turns)
-            ]
+    def lead(self, heat: str, clock: str, ours: str, peers: Sequence[str]) -> tuple[Estimate, str]:
+        """How many times as fast as the fastest of `peers`, and its name. Ratios are by round."""
+        ratios = {
+            peer: [t[peer][clock] / t[ours][clock] for t in self.heats[heat]["rounds"] if peer in t]
             for peer in peers
-        ]
-        return Estimate.of(min(ratios, key=median))
+        }
+        fastest = min(peers, key=lambda peer: median(ratios[peer]))
+        return Estimate.of(ratios[fastest]), fastest
 
-    def limits(self, name: str) -> list[float]:
-        """Tokens per second in each round, if reading the weights and an fp32 cache were all."""
-        model = read_architecture(Path(layout.SOURCE.format(model=self.model)))
-        tokens = HEATS["short"].sequence + NEW_TOKENS / 2
-        cache = 2 * len(model.layers) * model.kv_heads * model.head_dim * tokens * 4
-        read = self.quality(name)["size_mb"] * 1e6 + cache
-        return [rate * 1e9 / read for rate in self.heats["short"]["bandwidth_gb_per_s"]]
+    def share_of_reading(self, name: str) -> Estimate:
+        """Its decoding rate over the rate at which the machine can only read its weights."""
+        reads = (rate * 1e3 / self.quality(name)["size_mb"] for rate in self.bandwidths)
+        return Estimate.of([a / b for a, b in zip(self.rates("short", name), reads, strict=True)])
+
+    @property
+    def bandwidths(self) -> list[float]:
+        return self.heats["short"]["bandwidth_gb_per_s"]
+
+    def other_memory_mb(self, heat: str, name: str) -> float:
+        """Its peak, less its weights and its fp16 cache."""
+        model, own = read_architecture(Path(layout.SOURCE.format(model=self.model))), HEATS[heat]
+        cache_mb = 2 * own.batch * model.cached(own.sequence + own.new_tokens) / 1e6
+        return self.peak_memory_mb(heat, name) - self.quality(name)["size_mb"] - cache_mb

@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import sys
-import time
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -15,20 +14,19 @@ import numpy as np
 from comparison.engines import Setup
 
 
-def serve(module: Any, folder: str, threads: int, capacity: int, options: dict[str, Any]) -> None:
+def serve(module: Any, folder: str, **setup: Any) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print too
-    engine = module.Engine(Setup(Path(folder), threads, capacity, options))
+    engine = module.Engine(Setup(Path(folder), **setup))
     for request in map(json.loads, sys.stdin):
         if "prompts" in request:
             gc.collect()
-            start = time.perf_counter()
             answer = asdict(engine.generate(request["prompts"], request["new_tokens"]))
-            answer["whole_s"] = time.perf_counter() - start
         else:
             np.save(request["to"], np.asarray(engine.logits(request["row"]), np.float32))
             answer = {}
         answer |= {"versions": engine.versions, "peak_memory_mb": _peak_memory_mb()}
+        answer["load_s"] = getattr(engine, "load_s", None)
         print(json.dumps(answer), file=answers, flush=True)
 
 

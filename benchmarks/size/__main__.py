@@ -10,10 +10,10 @@ from pathlib import Path
 from statistics import median
 
 from assay.measure.machine import hardware
-from comparison.cost import Cost, cost_of
 from comparison.engines.ort_genai import builder_command
 from comparison.markdown import table
 from size.checkpoints import llama, llama_2_7b, write_checkpoint
+from size.cost import Cost, cost_of
 
 _SNAKEFILE = Path(__file__).parents[2] / "Snakefile"
 _SMOL = {"vocab_size": 49_152, "tie_word_embeddings": True}

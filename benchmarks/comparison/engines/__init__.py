@@ -14,6 +14,7 @@ Rows = list[list[int]]
 class Setup:
     folder: Path
     threads: int
+    batch: int
     capacity: int  # the most tokens that a row will hold
     options: dict[str, Any]
 

@@ -42,12 +42,13 @@ class Engine:
         model = api.llama_model_load_from_file(path, api.llama_model_default_params())
         self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
         settings = api.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = setup.capacity
+        settings.n_ctx = settings.n_batch = setup.batch * setup.capacity
+        settings.n_seq_max = setup.batch
         settings.n_threads = settings.n_threads_batch = setup.threads
         flash = "ENABLED" if setup.options["flash_attention"] else "DISABLED"
         settings.flash_attn_type = getattr(api, f"LLAMA_FLASH_ATTN_TYPE_{flash}")
         self._context = api.llama_init_from_model(model, settings)
-        self._batch = api.llama_batch_init(setup.capacity, 0, 1)
+        self._batch = api.llama_batch_init(settings.n_batch, 0, 1)
         features = api.llama_print_system_info().decode().replace(" = 1", "").split(":")[1]
         self.versions = {
             "llama-cpp-python": version("llama-cpp-python"),
@@ -55,27 +56,31 @@ class Engine:
         }
 
     def generate(self, prompts: Rows, new_tokens: int) -> Generated:
-        (prompt,) = prompts
         api.llama_memory_clear(api.llama_get_memory(self._context), False)
-        start = time.perf_counter()
-        tokens = [int(self._feed(prompt, 0, outputs=1).argmax())]
+        start, length = time.perf_counter(), len(prompts[0])
+        columns = [self._feed(prompts, 0, outputs=1).argmax(axis=1).tolist()]
         first = time.perf_counter()
-        for position in range(len(prompt), len(prompt) + new_tokens - 1):
-            tokens.append(int(self._feed(tokens[-1:], position, outputs=1).argmax()))
-        return Generated(first - start, time.perf_counter() - first, [tokens])
+        for position in range(length, length + new_tokens - 1):
+            rows = [[token] for token in columns[-1]]
+            columns.append(self._feed(rows, position, outputs=1).argmax(axis=1).tolist())
+        end = time.perf_counter()
+        return Generated(first - start, end - first, list(map(list, zip(*columns, strict=True))))
 
     def logits(self, row: list[int]) -> Any:
         api.llama_memory_clear(api.llama_get_memory(self._context), False)
-        return self._feed(row, 0, outputs=len(row))
+        return self._feed([row], 0, outputs=len(row))
 
-    def _feed(self, tokens: list[int], position: int, outputs: int) -> Any:
-        batch = self._batch
-        batch.n_tokens = len(tokens)
-        for at, token in enumerate(tokens):
-            batch.token[at], batch.pos[at] = token, position + at
-            batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
-            batch.logits[at] = at >= len(tokens) - outputs
+    def _feed(self, rows: Rows, position: int, outputs: int) -> Any:
+        """The logits of each row's last `outputs` tokens."""
+        batch, at = self._batch, 0
+        for number, row in enumerate(rows):
+            for column, token in enumerate(row):
+                batch.token[at], batch.pos[at] = token, position + column
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, number
+                batch.logits[at] = column >= len(row) - outputs
+                at += 1
+        batch.n_tokens = at
         if api.llama_decode(self._context, batch):
             raise RuntimeError("llama_decode failed")
         logits = api.llama_get_logits(self._context)
-        return np.ctypeslib.as_array(logits, (outputs, self._vocabulary))
+        return np.ctypeslib.as_array(logits, (len(rows) * outputs, self._vocabulary))

@@ -14,8 +14,14 @@ from comparison.engines import Generated, Rows, Setup
 class Engine:
     def __init__(self, setup: Setup) -> None:
         settings = SessionSettings("cpu", setup.threads, setup.capacity, Settings(**setup.options))
+        runtime_of(setup.folder).import_session()
+        start = time.perf_counter()
         self._session = open_session(setup.folder, settings)
+        self.load_s = time.perf_counter() - start
+        self._session.prepare(setup.batch, setup.capacity)  # as the peers have their caches
         self.versions = versions(runtime_of(setup.folder).libraries)
+        if chosen := self._session.describe().get("instruction_set"):
+            self.versions["instruction set"] = chosen
 
     def generate(self, prompts: Rows, new_tokens: int) -> Generated:
         self._session.reset()

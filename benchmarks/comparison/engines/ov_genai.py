@@ -1,5 +1,6 @@
 """optimum-intel's export with NNCF's data-free int4, run by OpenVINO GenAI's `LLMPipeline`."""
 
+import json
 import subprocess
 import sys
 from importlib.metadata import version
@@ -15,6 +16,12 @@ from comparison.engines import Generated, Rows, Setup
 
 def build(source: Path, output: Path, flags: list[str], weight_format: str = "int4") -> None:
     command = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "openvino"]
+    # NNCF refuses its default group of 128 if that does not divide the model's width.
+    if (
+        weight_format == "int4"
+        and json.loads((source / "config.json").read_bytes())["hidden_size"] % 128
+    ):
+        command += ["--group-size", "64"]
     command += ["--model", str(source), "--task", "text-generation-with-past"]
     subprocess.run([*command, "--weight-format", weight_format, *flags, str(output)], check=True)
 

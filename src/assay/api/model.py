@@ -9,6 +9,7 @@ from pathlib import Path
 
 from assay import artifact
 from assay.api import variant_manifest
+from assay.config import Settings
 from assay.config.devices import checked
 from assay.config.text import user_path
 from assay.errors import AssayError
@@ -135,6 +136,7 @@ def load(
     context: int | None = None,
     device: str = "cpu",
     threads: int | None = None,
+    speculate: bool = False,
     trust_remote_code: bool = False,
 ) -> Model:
     """`context` is the most tokens in a row, with its prompt."""
@@ -153,7 +155,10 @@ def load(
         raise AssayError(f"device: {error}") from None
     artifact.verify(path)
     capacity = _capacity(path, manifest, context)
-    session = open_session(path, SessionSettings(device, threads or usable_cores(), capacity))
+    chosen = Settings(speculate=bool(speculate))
+    session = open_session(
+        path, SessionSettings(device, threads or usable_cores(), capacity, chosen)
+    )
     return Model(Writer(session, Codec(path)))
 
 

@@ -111,4 +111,5 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     )
     add("--device", default="cpu", help="default: cpu")
     add("--threads", type=int, metavar="N", help="default: the physical cores")
+    add("--speculate", action="store_true", help="faster where the answer repeats the prompt")
     add("--trust-remote-code", action="store_true", help="run the folder's own Python files")

@@ -161,7 +161,7 @@ def _load(parsed: Namespace) -> "Model":
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     from assay.api.model import load
 
-    names = ("context", "device", "threads", "trust_remote_code")
+    names = ("context", "device", "threads", "speculate", "trust_remote_code")
     return load(parsed.folder, **{name: getattr(parsed, name) for name in names})
 
 

@@ -151,7 +151,7 @@ def _write(model: str | None) -> None:
 _MODEL = re.compile(r"(?<=^models:\n)  \S+ \S+", re.MULTILINE)
 _LENGTHS = re.compile(r"(?<=length: )\d+|(?<=context: )\d+")
 _SEQUENCES = re.compile(r"(?<=sequence: )\[.*\]")
-_FUSED = re.compile(r"\{runtime: onnxruntime[^{}]*(?=\})")  # a static one has braces within
+_FUSED = re.compile(r"\{runtime: onnxruntime(?![^{}]*kernels)[^{}]*(?=\})")  # nor static
 _NEW_TOKENS = 32
 
 
@@ -189,7 +189,7 @@ def _fitted(text: str, folder: Path) -> str:
 
             check_type(folder, own_code=True)
         context, widths = guessed_context(folder), guessed_widths(folder)
-        text = _without(text, "static:").replace(", method: gptq", "")
+        text = _without(_without(text, "static:"), "kernels:").replace(", method: gptq", "")
     if packing := read_packing(folder):
         other = "int8" if packing.bits == 4 else "int4"
         text = _without(text, f"precision: {other}").replace(", method: gptq", "")

@@ -95,6 +95,12 @@ class Config(Section):
                     )
             if problem := variant.problem_with(self.parity):
                 raise KeyProblem(f"variants.{name}.{problem.key}", str(problem))
+            if any(variant.settings.speculate or ()) and self.benchmark.prompt == "synthetic":
+                raise KeyProblem(
+                    f"variants.{name}.settings.speculate",
+                    "its speed depends on the text, and random tokens are none. "
+                    "Name a file of your own prompts in benchmark.prompt.",
+                )
             if variant.path is not None and len(variant.models or self.models) > 1:
                 raise KeyProblem(
                     f"variants.{name}.models",

@@ -31,12 +31,14 @@ class Sweep(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    speed_only: ClassVar[tuple[str, ...]] = ("threads",)  # these change no logit
+    speed_only: ClassVar[tuple[str, ...]] = ("threads", "speculate")  # these change no logit
     # The runtime's own names, in lower case, for what a setting or the workflow decides, each with
     # its remedy. None if it takes no options at all.
     taken_options: ClassVar[dict[str, str] | None] = None
 
     threads: Several[Count] | None = None
+    speculate: Several[bool] | None = None
+    """Guess tokens from the text so far, and verify several in one step."""
     options: Annotated[dict[str, Option], BeforeValidator(each_once)] = Field(default_factory=dict)
     """Any other option of the runtime, by its own name for it."""
 
@@ -93,6 +95,7 @@ class Settings(Section):
     model_config = ConfigDict(extra="allow")
 
     threads: int | None = None
+    speculate: bool | None = None
     options: dict[str, str] | None = None
 
     @classmethod
@@ -108,7 +111,8 @@ class Settings(Section):
     def chosen(self) -> dict[str, Any]:
         """In one order, however they were given."""
         given = {key: value for key, value in self if value not in (None, {})}
-        return {k: given[k] for k in ("threads", *self.other_keys(), "options") if k in given}
+        order = ("threads", "speculate", *self.other_keys(), "options")
+        return {key: given[key] for key in order if key in given}
 
     @property
     def id(self) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from assay.errors import AssayError
 from assay.generate import Answer, Finish, Options
-from assay.generate.loop import generate, keep_prefix
+from assay.generate.loop import drafter_for, generate, keep_prefix
 from assay.generate.sampling import choose
 from assay.model import read_outline
 from assay.model.outline import check_vocabulary
@@ -238,6 +238,7 @@ class Writer:
     def __init__(self, session: Session, codec: Codec) -> None:
         self.session, self.codec = session, codec
         self._cached: list[int] = []  # the session's one row, if that is known
+        self._drafter = drafter_for(session)
 
     def ask(
         self,
@@ -285,7 +286,8 @@ class Writer:
         kept = keep_prefix(self.session, cached, rows)
         for answer in batch:
             answer.begin(start, kept)
-        for _ in generate(self.session, [row[kept:] for row in rows], take):
+        fed = [row[kept:] for row in rows]
+        for _ in generate(self.session, fed, take, self._drafter, rows[0][:kept]):
             if all(answer.finish for answer in batch) or max(self.session.lengths) >= room:
                 break
         self._cached = batch[0].row[:-1] if len(batch) == 1 else []

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from assay import artifact
 from assay.config import Point
 from assay.errors import AssayError
-from assay.generate.loop import generate
+from assay.generate.lookup import Drafter
+from assay.generate.loop import drafter_for, generate
 from assay.measure.machine import peak_memory_mb
 from assay.measure.trial import Trial, conditions, gpus_for, in_fresh_process, scratch_for
 from assay.progress import track
@@ -56,17 +57,20 @@ def time_trial(trial: Trial, scratch: Path) -> BenchmarkRecord:
 
 def time_runs(session: Session, point: Point, prompts: Rows) -> list[TimedRun]:
     """Greedy generation of exactly `new_tokens`."""
+    drafter = drafter_for(session)
     runs = [
-        _time_once(session, prompts, point.new_tokens)
+        _time_once(session, prompts, point.new_tokens, drafter)
         for _ in track(range(point.warmup + point.runs), "warm-up and timed runs")
     ]
     return runs[point.warmup :]
 
 
-def _time_once(session: Session, prompts: Rows, new_tokens: int) -> TimedRun:
+def _time_once(
+    session: Session, prompts: Rows, new_tokens: int, drafter: Drafter | None
+) -> TimedRun:
     session.reset()
     gc.collect()  # so that loading's garbage is not collected on the clock
-    steps = generate(session, prompts)
+    steps = generate(session, prompts, drafter=drafter)
     cpu, start = time.process_time(), time.perf_counter()
     next(steps)
     first, native = time.perf_counter(), session.native_s

@@ -75,6 +75,8 @@ class Trial(BaseModel):
                 f"{point.sequence} prompt and {point.new_tokens} new tokens would roll the static "
                 f"context of {static['context']}, which is less work than the other variants do."
             )
+        if self.settings.speculate and point.batch > 1:
+            return "speculate applies to batch 1 only."
         if self.threads > logical_cpus():
             return f"{self.threads} threads exceed the {logical_cpus()} CPUs that it may use."
         sizes = outline, point.batch, self._fed

@@ -108,7 +108,7 @@ class Stage(ABC):
         return None
 
     def files(self) -> Sequence[Path]:
-        """Those of the user's that it reads."""
+        """Those that it reads and no stage writes, such as the user's."""
         return ()
 
     def notes(self) -> Any:

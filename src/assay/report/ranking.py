@@ -91,6 +91,7 @@ class Contest:
     hardware: str | None  # None when nothing was timed
     contenders: list[Contender]
     is_split: bool  # this model and device has rows from other hardware too
+    speculating: list[ResultRow]  # timed rows, which are not ranked
 
     @cached_property
     def points(self) -> list[GridPoint]:
@@ -120,8 +121,11 @@ class Contest:
 
 def contests(config: Config, rows: list[ResultRow], failures: Failures) -> list[Contest]:
     timed: dict[tuple[str, ...], list[tuple[ResultRow, TimingFigures]]] = defaultdict(list)
+    apart: dict[tuple[str, str], list[ResultRow]] = defaultdict(list)
     for row in rows:
-        if row.speed:
+        if row.speed and row.speculates:
+            apart[row.model, row.device].append(row)
+        elif row.speed:
             timed[row.model, row.variant, row.device, row.settings].append((row, row.speed))
     ways = Counter((s.model, s.variant, s.device) for s in subjects(config))
     fields: dict[tuple[str, str], dict[str | None, list[Contender]]] = {}
@@ -141,9 +145,9 @@ def contests(config: Config, rows: list[ResultRow], failures: Failures) -> list[
     found = []
     for (model, device), by_hardware in fields.items():
         found += [
-            Contest(model, device, hardware, contenders, is_split=len(by_hardware) > 1)
+            Contest(model, device, hardware, contenders, len(by_hardware) > 1, apart[model, device])
             for hardware, contenders in by_hardware.items()
-        ] or [Contest(model, device, None, [], is_split=False)]
+        ] or [Contest(model, device, None, [], False, apart[model, device])]
     return found
 
 
@@ -225,8 +229,10 @@ class Advice:
 
 
 def advise(contest: Contest) -> Advice:
+    apart = _speculation_notes(contest)
     if not contest.contenders:
-        return Advice(contest, "", [], ["No variant was timed, so there is no answer."])
+        none = f"No variant was timed{' without speculate' * bool(apart)}, so there is no answer."
+        return Advice(contest, "", [], [none, *apart])
     threads = sorted({contender.facts.threads or 0 for contender in contest.contenders})
     used = count(threads[0], "thread")
     if len(threads) > 1:
@@ -235,7 +241,7 @@ def advise(contest: Contest) -> Advice:
     if not contest.eligible:
         none = "No variant passed its quality check, so there is no answer."
         return Advice(contest, conditions, [], [none])
-    return Advice(contest, conditions, _picks(contest), _notes(contest))
+    return Advice(contest, conditions, _picks(contest), _notes(contest) + apart)
 
 
 def _picks(contest: Contest) -> list[Pick]:
@@ -346,6 +352,17 @@ def _notes(contest: Contest) -> list[str]:
     if contest.fastest.winner.facts.runs == 1:
         notes.append("One timed run shows no noise. Raise benchmark.runs to see it.")
     return notes
+
+
+def _speculation_notes(contest: Contest) -> list[str]:
+    """Each row's rate at the first point that it ran."""
+    rates: dict[str, str] = {}
+    for row in contest.speculating:
+        if row.speed and contest.hardware in (row.hardware, None):
+            rate = f"{row.speed.decode_tokens_per_s:,.1f} tokens/s at {at(row.point)}"
+            rates.setdefault(name_of(row.variant, row.settings), rate)
+    each = "; ".join(f"{name}: {rate}" for name, rate in rates.items())
+    return [f"Not ranked, since speculate's speed depends on the text. {each}."] if rates else []
 
 
 def _upset_notes(

@@ -83,6 +83,11 @@ class ResultRow:
     def point(self) -> GridPoint:
         return self.batch, self.sequence
 
+    @property
+    def speculates(self) -> bool:
+        """Then its speed depends on the text, so it is compared with no other row's."""
+        return "speculate-true" in self.settings.split("+")
+
     def cells(self) -> dict[str, Any]:
         """By column, without the empty ones."""
         cells: dict[str, Any] = {}

@@ -39,9 +39,10 @@ def write_report(config: Config, output: Path, failures: Failures) -> None:
 
     rows, names = report_rows(config, failures), list(columns(with_grid=True))
     table = pd.DataFrame([row.cells() for row in rows], columns=names, dtype=object)
-    is_baseline = [bool(row.speed) and runtime_named(row.runtime).is_baseline for row in rows]
-    baselines = table.loc[is_baseline].drop_duplicates(_SAME_WORK)
-    baseline = table[_SAME_WORK].merge(baselines, how="left", on=_SAME_WORK)
+    is_compared = pd.Series([bool(row.speed) and not row.speculates for row in rows])
+    is_baseline = pd.Series([runtime_named(row.runtime).is_baseline for row in rows])
+    baselines = table.loc[is_compared & is_baseline].drop_duplicates(_SAME_WORK)
+    baseline = table[_SAME_WORK].merge(baselines, how="left", on=_SAME_WORK).loc[is_compared]
     table["decode_speedup"] = table["decode_tokens_per_s"] / baseline["decode_tokens_per_s"]
     table["first_token_speedup"] = baseline["first_token_ms"] / table["first_token_ms"]
     write_csv(table.to_dict("records"), names, output)

@@ -67,7 +67,7 @@ class RollingSession(Session):
                 if len(piece) > 1:
                     self._load(all_positions)
                 given = self._call(index, piece, past[index] + start)
-                at = start if all_positions else 0
+                at, given = (start, given) if all_positions else (0, given[-1:])
                 logits[index, at : at + len(given)] = given
         return logits
 
@@ -76,7 +76,7 @@ class RollingSession(Session):
 
     def _load(self, all_positions: bool) -> None:
         """Each graph repacks the weights for itself, so one of the window's two is loaded."""
-        file = interface.MODEL if all_positions else interface.LAST_LOGITS_MODEL
+        file = interface.MODEL if all_positions or self.speculates else interface.LAST_LOGITS_MODEL
         if file != self._file:
             self._window: Any = None
             self._window, self._file = self._open(self._folder / file), file

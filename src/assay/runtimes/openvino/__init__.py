@@ -39,7 +39,7 @@ def cache_halves(chosen: Settings) -> dict[str, str]:
 
 
 class OpenVinoSweep(Sweep):
-    speed_only = ("threads", "pinning", "hyper_threading")
+    speed_only = (*Sweep.speed_only, "pinning", "hyper_threading")
     taken_options = _TAKEN_OPTIONS
 
     inference_precision: Several[Annotated[Literal["fp32", "bf16", "fp16"], AnyCase]] | None = None

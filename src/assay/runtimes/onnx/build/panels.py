@@ -1,7 +1,7 @@
 """Matrices in the order in which our kernels read them. `kernels/program.h` has the sizes.
 
 A panel holds 32 outputs. A quantized one is a row of groups, and each group is its scales, its zero
-points, then its integers in runs of 16 inputs. The last panel and the last run are filled with zeros.
+points, then its integers in runs of 16 inputs. Zeros fill the last panel and the last run.
 """
 
 from collections.abc import Iterator
@@ -39,7 +39,9 @@ def _integers(weight: QuantizedWeight) -> Bytes:
     headers = [_bytes(_in_panels(weight.scales).swapaxes(1, 2), axes=2)]
     if weight.zero_points is not None:
         points = _in_panels(weight.zero_points).swapaxes(1, 2)  # [panel, group, output]
-        headers.append(points[..., :LANES] | points[..., LANES:] << 4 if weight.bits == 4 else points)
+        headers.append(
+            points[..., :LANES] | points[..., LANES:] << 4 if weight.bits == 4 else points
+        )
     runs, per_group = _bytes(runs, axes=2), group_size(weight) // RUN
     parts = []
     for group in range(weight.scales.shape[1]):

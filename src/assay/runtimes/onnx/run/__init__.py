@@ -39,6 +39,8 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
     is_on_cuda = kind_of(settings.device) == "cuda"
     if settings.chosen.cuda_graph and not (is_on_cuda and cache == "shared"):
         raise AssayError("cuda_graph needs cuda, and GroupQueryAttention. Leave it out.")
+    if settings.chosen.cuda_graph and settings.chosen.speculate:
+        raise AssayError("a CUDA graph takes one token, and speculate several. Leave one out.")
     if ranks := getattr(manifest.settings, "tensor_parallel", None):
         return TensorParallelSession(folder, settings, ranks)
     if getattr(manifest.settings, "kernels", None):
@@ -75,7 +77,7 @@ class GrowingCacheSession(LeftPaddedSession):
         return self._one_by_one(tokens, mask, positions, keep)
 
     def _load(self, all_positions: bool) -> None:
-        file, self._gives_all = graph_for(self._foreign, all_positions)
+        file, self._gives_all = graph_for(self._foreign, all_positions or self.speculates)
         if file != self._file:
             self.native: Any = None  # one is loaded at a time
             self.native, self._file = load(self._folder / file, self._settings), file

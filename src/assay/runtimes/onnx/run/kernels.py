@@ -10,16 +10,14 @@ from assay.runtimes.onnx.run.loading import load
 from assay.runtimes.onnx.run.shared_cache import SharedCacheSession
 from assay.session import SessionSettings
 
-_KEY_BLOCK = 16  # tokens
+_KEY_BLOCK, _CHUNK = 16, 72  # tokens
 
 
 class KernelSession(SharedCacheSession):
-    # The operator works through a prompt in chunks of its own. This bounds only the logits of a
-    # graph that gives every position's.
-    _usual_chunk = 288
-
     def __init__(self, folder: Path, settings: SessionSettings) -> None:
         self._instruction_set = instruction_set(settings.chosen.instruction_set)
+        # The operator has chunks of its own. Only a prompt's unwanted logits call for ours.
+        self._usual_chunk = _CHUNK if settings.chosen.speculate else 0
         super().__init__(folder, settings)
 
     @cached_property

@@ -95,7 +95,7 @@ class SharedCacheSession(Session):
         return logits[:length]
 
     def _load(self, all_positions: bool) -> None:
-        file, self._gives_all = graph_for(self._foreign, all_positions)
+        file, self._gives_all = graph_for(self._foreign, all_positions or self.speculates)
         if file == self._file:
             return
         # Our two graphs share a file but not their repacked weights, so one is loaded at a time.
