@@ -130,7 +130,8 @@ inline void attend_segment(const Chunk &chunk, const Step &step, const Queries &
 
     // While one half of the cache is read, the other is fetched.
     const auto gap = [](const Half *from, const Half *to) {
-        return static_cast<Size>(reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from));
+        return static_cast<Size>(reinterpret_cast<uintptr_t>(to) -
+                                 reinterpret_cast<uintptr_t>(from));
     };
     alignas(kLine) float scores[kQueries][kSegment];
     const Size blocks = least(count, room - base) / kLanes, wide = blocks * kLanes;
@@ -153,13 +154,15 @@ inline void attend_segment(const Chunk &chunk, const Step &step, const Queries &
     const bool is_last = end == queries.all_seen().end;
     const Size next_keys = gap(values, is_last ? queries.later_keys : queries.keys + end * width);
     float *to = parts[0] + kLanes;
-    times_halves(weights, rows, {values, depth, vectors, width, kLanes, next_keys}, to, kPartFloats);
+    times_halves(weights, rows, {values, depth, vectors, width, kLanes, next_keys}, to,
+                 kPartFloats);
     if (whole < width)
         times_narrow(weights, rows, values + whole, depth, width - whole, width, to + whole,
                      kPartFloats);
 }
 
-inline void attend_queries(const Chunk &chunk, const Step &step, const Queries &queries, Size only) {
+inline void attend_queries(const Chunk &chunk, const Step &step, const Queries &queries,
+                           Size only) {
     alignas(kLine) float parts[kQueries][kPartFloats], wholes[kQueries][kPartFloats];
     const bool is_split = chunk.segments > 1;
     const Positions seen = is_split ? queries.all_seen().in(only) : queries.all_seen();
@@ -170,7 +173,8 @@ inline void attend_queries(const Chunk &chunk, const Step &step, const Queries &
             const Positions own = queries.seen[n];
             if (own.in(segment).is_empty()) continue;
             if (is_split)
-                merge_into(chunk.part(queries.token[n], queries.head[n], segment), parts[n], step, true);
+                merge_into(chunk.part(queries.token[n], queries.head[n], segment), parts[n], step,
+                           true);
             else
                 merge_into(wholes[n], parts[n], step, segment == own.first / kSegment);
         }
@@ -179,7 +183,8 @@ inline void attend_queries(const Chunk &chunk, const Step &step, const Queries &
         finish(step, wholes[n], chunk.row(queries.token[n]), queries.head[n]);
 }
 
-inline void attend(const Chunk &chunk, const Step &step, Stretch tokens, Size kv_head, Size segment) {
+inline void attend(const Chunk &chunk, const Step &step, Stretch tokens, Size kv_head,
+                   Size segment) {
     const Size sharing = step.count / chunk.program->sizes.kv_heads;
     const Size start = chunk.head(step.extra, chunk.tokens[tokens.first].row, kv_head);
     const bool has_later = tokens.count == 1 && kv_head + 1 < chunk.program->sizes.kv_heads;

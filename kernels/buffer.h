@@ -8,7 +8,7 @@
 namespace assay {
 
 using Size = int64_t;
-using Half = uint16_t;     // the bits of an fp16 number
+using Half = uint16_t;      // the bits of an fp16 number
 using Error = const char *; // a message, or null
 
 constexpr Size kLine = 64; // bytes

@@ -5,8 +5,8 @@
 
 namespace assay {
 
-constexpr Size kChunk = 72;   // tokens; the tiles of both products and attention divide it
-constexpr Size kQueries = 6;  // that share a read of the cache
+constexpr Size kChunk = 72;    // tokens; the tiles of both products and attention divide it
+constexpr Size kQueries = 6;   // that share a read of the cache
 constexpr Size kSegment = 256; // attention takes the context in parts that start at its multiples
 
 struct Token {

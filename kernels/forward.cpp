@@ -71,7 +71,8 @@ void Forward::run(Size task) const {
         const Size n = task / chunk_.segments;
         const Size tiles = tiles_.stretch_count, heads = program_.sizes.kv_heads;
         const bool is_one_row = chunk_.tokens[0].row == chunk_.tokens[chunk_.count - 1].row;
-        const Size tile = is_one_row ? n % tiles : n / heads, head = is_one_row ? n / tiles : n % heads;
+        const Size tile = is_one_row ? n % tiles : n / heads,
+                   head = is_one_row ? n / tiles : n % heads;
         kernels_.attend(chunk_, *step, tiles_.stretches[tile], head, task % chunk_.segments);
     }
 }

@@ -8,7 +8,8 @@ namespace assay {
 
 class Forward {
   public:
-    Forward(const Program &program, const Kernels &kernels) : program_(program), kernels_(kernels) {}
+    Forward(const Program &program, const Kernels &kernels)
+        : program_(program), kernels_(kernels) {}
 
     [[nodiscard]] Error prepare(const Tokens &tokens, Cache cache);
 

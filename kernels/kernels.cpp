@@ -24,7 +24,8 @@ void norm(const Step &step, const float *x, const float *gains, float *to) {
     }
 }
 
-// The angle is rounded to fp32 as in transformers. Its cosine and sine are then the same in any libm.
+// The angle is rounded to fp32 as in transformers. Its cosine and sine are then the same in any
+// libm.
 void turns(const Step &step, const float *frequencies, Size position, float *to) {
     for (Size pair = 0; pair < step.width; pair++) {
         const double angle = static_cast<float>(position) * frequencies[pair];
@@ -51,14 +52,20 @@ void rotate(const Step &step, const float *__restrict x, const float *__restrict
 void run(const Chunk &chunk, const Step &step, Size index) {
     const Token &token = chunk.tokens[index];
     const uint8_t *weights = chunk.program->weights;
-    const auto vector = [&](Size offset) { return reinterpret_cast<const float *>(weights + offset); };
+    const auto vector = [&](Size offset) {
+        return reinterpret_cast<const float *>(weights + offset);
+    };
     float *row = chunk.row(index);
     const Size width = step.width;
-    const auto each = [&](auto function) { map(row + step.output, row + step.input, width, function); };
+    const auto each = [&](auto function) {
+        map(row + step.output, row + step.input, width, function);
+    };
     const auto scale = [&](double by) {
         each([factor = static_cast<float>(by)](Floats x, Size) { return x * factor; });
     };
-    const auto add = [&](const float *y) { each([y](Floats x, Size at) { return x + floats(y + at); }); };
+    const auto add = [&](const float *y) {
+        each([y](Floats x, Size at) { return x + floats(y + at); });
+    };
     const auto multiply = [&](const float *y) {
         each([y](Floats x, Size at) { return x * floats(y + at); });
     };
@@ -77,7 +84,8 @@ void run(const Chunk &chunk, const Step &step, Size index) {
         return (step.flag ? rotate<true> : rotate<false>)(step, row + step.input, row + step.other,
                                                           row + step.output);
     case Kind::sharpen:
-        return scale(larger(1.0, __builtin_log(static_cast<double>(token.position + 1)) * step.number));
+        return scale(
+            larger(1.0, __builtin_log(static_cast<double>(token.position + 1)) * step.number));
     case Kind::norm:
         return norm(step, row + step.input, vector(step.data), row + step.output);
     case Kind::add:
@@ -101,7 +109,8 @@ void run(const Chunk &chunk, const Step &step, Size index) {
     case Kind::gelu_tanh:
         return each([](Floats x, Size) { return gelu_tanh(x); });
     case Kind::round:
-        return round_to_int8(step, row + step.input, reinterpret_cast<uint8_t *>(row + step.output));
+        return round_to_int8(step, row + step.input,
+                             reinterpret_cast<uint8_t *>(row + step.output));
     case Kind::remember:
         return remember(chunk, step, token, row);
     case Kind::merge:

@@ -72,7 +72,8 @@ class Decoder {
         void *logits = nullptr;
         Tokens tokens;
         ASSAY_TRY(output(context, 0, of_logits, logits));
-        ASSAY_TRY(refusal(api_, tokens.read(request, sizes.vocabulary, static_cast<float *>(logits))));
+        ASSAY_TRY(
+            refusal(api_, tokens.read(request, sizes.vocabulary, static_cast<float *>(logits))));
         ASSAY_TRY(make_present(context, request, true, past.keys, present.keys));
         ASSAY_TRY(make_present(context, request, false, past.values, present.values));
         present.room = request.present_room();
@@ -81,7 +82,9 @@ class Decoder {
         ASSAY_TRY(refusal(api_, forward.prepare(tokens, present)));
         // Each of the session's threads takes one of these calls. The rest find the job done.
         Team team(forward);
-        void (*work)(void *, size_t) = [](void *own, size_t) { static_cast<Team<Forward> *>(own)->work(); };
+        void (*work)(void *, size_t) = [](void *own, size_t) {
+            static_cast<Team<Forward> *>(own)->work();
+        };
         return api_.KernelContext_ParallelFor(context, work, kMostThreads, 0, &team);
     }
 
@@ -94,8 +97,8 @@ class Decoder {
                     "the program and the weights must be initializers of one dimension.", tensor);
     }
 
-    ort::Status *input(const ort::Context *context, size_t index, int type, size_t rank, Error wrong,
-                       Tensor &tensor) const {
+    ort::Status *input(const ort::Context *context, size_t index, int type, size_t rank,
+                       Error wrong, Tensor &tensor) const {
         const ort::Value *value = nullptr;
         ASSAY_TRY(api_.KernelContext_GetInput(context, index, &value));
         return read(api_, value, type, rank, wrong, tensor);
@@ -111,7 +114,8 @@ class Decoder {
     }
 
     ort::Status *read_request(const ort::Context *context, Request &request) const {
-        constexpr Error kWrong = "input_ids and attention_mask must be int64 [batch, tokens], with the same batch.";
+        constexpr Error kWrong =
+            "input_ids and attention_mask must be int64 [batch, tokens], with the same batch.";
         Tensor ids, mask;
         ASSAY_TRY(input(context, kIds, ort::kInt64, 2, kWrong, ids));
         ASSAY_TRY(input(context, kMask, ort::kInt64, 2, kWrong, mask));
@@ -126,8 +130,9 @@ class Decoder {
     Size heads() const { return program_.sizes.layers * program_.sizes.kv_heads; }
 
     ort::Status *read_past(const ort::Context *context, Request &request, Cache &past) const {
-        constexpr Error kWrong = "past_key_values must be float16 [batch, layers * key heads, slots, "
-                                 "head size], with the batch of input_ids and the same slots.";
+        constexpr Error kWrong =
+            "past_key_values must be float16 [batch, layers * key heads, slots, "
+            "head size], with the batch of input_ids and the same slots.";
         Tensor keys, values;
         ASSAY_TRY(input(context, kKeys, ort::kFloat16, 4, kWrong, keys));
         ASSAY_TRY(input(context, kValues, ort::kFloat16, 4, kWrong, values));
@@ -136,7 +141,8 @@ class Decoder {
             if (sizes[0] != request.batch || sizes[1] != heads() || sizes[2] != request.past_room ||
                 sizes[3] != program_.sizes.head_dim)
                 return refusal(api_, kWrong);
-        past = {static_cast<Half *>(keys.data), static_cast<Half *>(values.data), request.past_room};
+        past = {static_cast<Half *>(keys.data), static_cast<Half *>(values.data),
+                request.past_room};
         return nullptr;
     }
 
@@ -150,7 +156,8 @@ class Decoder {
         if (present != past)
             copy_cache(past, present, request, request.batch * heads(), head_dim, is_keys);
         else if (request.present_room() != request.past_room)
-            return refusal(api_, "attention_mask is wider than the cache that past and present share.");
+            return refusal(api_,
+                           "attention_mask is wider than the cache that past and present share.");
         return nullptr;
     }
 
@@ -173,10 +180,12 @@ void destroy(void *kernel) {
     std::free(kernel);
 }
 
-ort::Status *create(const ort::CustomOp *op, const ort::Api *api, const ort::Info *info, void **kernel) {
+ort::Status *create(const ort::CustomOp *op, const ort::Api *api, const ort::Info *info,
+                    void **kernel) {
     void *memory = std::malloc(sizeof(Decoder));
     if (!memory) return refusal(*api, "there is not enough memory.");
-    auto *decoder = new (memory) Decoder(*api, *reinterpret_cast<const Registration *>(op)->kernels);
+    auto *decoder =
+        new (memory) Decoder(*api, *reinterpret_cast<const Registration *>(op)->kernels);
     ort::Status *failure = decoder->load(info);
     if (failure)
         destroy(decoder);
@@ -197,7 +206,8 @@ constexpr ort::CustomOp definition() {
         return n >= kKeys ? ort::kFloat16 : n == kWeights ? ort::kUint8 : ort::kInt64;
     };
     op.GetOutputType = [](Op, size_t n) { return n > 0 ? ort::kFloat16 : ort::kFloat; };
-    op.GetInputCharacteristic = op.GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
+    op.GetInputCharacteristic =
+        op.GetOutputCharacteristic = [](Op, size_t) { return ort::kRequired; };
     op.GetInputMemoryType = [](Op, size_t) { return 0; };
     op.GetStartVersion = op.GetEndVersion = [](Op) { return 1; };
     op.CreateKernelV2 = create;
@@ -241,7 +251,8 @@ ASSAY_EXPORT const char *assay_instruction_set(const char *choice) {
 
 ASSAY_EXPORT ort::Status *RegisterCustomOps(ort::Options *options, const ort::ApiBase *base) {
     const ort::Api *api = base->GetApi(ort::kVersion);
-    if (!api) return refusal(*base->GetApi(1), "llm-assay's kernels need ONNX Runtime 1.17 or later.");
+    if (!api)
+        return refusal(*base->GetApi(1), "llm-assay's kernels need ONNX Runtime 1.17 or later.");
     char choice[64] = "";
     size_t size = sizeof choice;
     int is_chosen = 0;

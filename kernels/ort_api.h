@@ -39,8 +39,10 @@ struct CustomOp;
     X(101, ReleaseCustomOpDomain, void(Domain *))                                                  \
     X(237, HasSessionConfigEntry, Status *(const Options *, const char *, int *))                  \
     X(238, GetSessionConfigEntry, Status *(const Options *, const char *, char *, size_t *))       \
-    X(249, KernelInfoGetConstantInput_tensor, Status *(const Info *, size_t, int *, const Value **)) \
-    X(274, KernelContext_ParallelFor, Status *(const Context *, void (*)(void *, size_t), size_t, size_t, void *))
+    X(249, KernelInfoGetConstantInput_tensor,                                                      \
+      Status *(const Info *, size_t, int *, const Value **))                                       \
+    X(274, KernelContext_ParallelFor,                                                              \
+      Status *(const Context *, void (*)(void *, size_t), size_t, size_t, void *))
 
 class Api {
     template <class Function> using Pointer = Function *;

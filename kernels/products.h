@@ -53,7 +53,7 @@ ASSAY_INLINE void add_quads(const uint8_t *run, Size vector, Size quad, const ui
                             Size stride, Ints (&dots)[Tokens][kVectors]) {
     Quads quads[kTogether][kQuads];
     ASSAY_UNROLL
-    for (Size n = 0; n < kTogether * kQuads; n++)
+    for (int n = 0; n < kTogether * kQuads; n++)
         quads[n / kQuads][n % kQuads] = unpack<Bits>(run, vector + n / kQuads, quad + n % kQuads);
     ASSAY_UNROLL
     for (Size token = 0; token < Tokens; token++) {
@@ -96,7 +96,7 @@ template <int Bits, int Tokens>
             Ints dots[Tokens][kVectors] = {};
             const uint8_t *header = x;
             x += 2 * sizeof(float);
-            _Pragma("GCC unroll 1")
+            ASSAY_ROLLED
             for (const uint8_t *end = x + least(span, left); x < end; x += kRun) {
                 add_run<Bits, Tokens>(panel, x, stride, dots);
                 panel += kPanel * kRun * Bits / 8;
@@ -131,7 +131,7 @@ template <int Rows, int Vectors>
     Floats sums[Rows][Vectors] = {};
     const Half *own = matrix.data + vector * matrix.vector_stride;
     Size ahead = matrix.ahead + vector * matrix.depth * Size{sizeof(Halves)};
-    _Pragma("GCC unroll 1")
+    ASSAY_ROLLED
     for (Size at = 0; at < matrix.depth; at++, ahead += Vectors * sizeof(Halves)) {
         Floats columns[Vectors];
         ASSAY_UNROLL
@@ -213,7 +213,8 @@ inline void look_up(const Step &step, const uint8_t *weights, Size output, float
     for (Size start = 0; start < step.width; start += kRun, at += step.run_bytes()) {
         if (step.bits == 16) {
             Halves own{};
-            for (Size n = 0; n < kRun; n++) own[n] = load<Half>(at + 2 * (n * kPanel + output % kPanel));
+            for (Size n = 0; n < kRun; n++)
+                own[n] = load<Half>(at + 2 * (n * kPanel + output % kPanel));
             store(to + start, widen(own));
             continue;
         }

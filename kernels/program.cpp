@@ -6,7 +6,8 @@ namespace assay {
 namespace {
 
 constexpr Size kMostWidth = 1 << 22, kMostHeads = 1 << 8, kMostSteps = 1 << 16, kMostGroup = 256;
-constexpr Error kDamaged = "the operator's program or weights are damaged. Build the variant again.";
+constexpr Error kDamaged =
+    "the operator's program or weights are damaged. Build the variant again.";
 
 bool within(Size value, Size low, Size high) { return low <= value && value <= high; }
 
@@ -17,11 +18,12 @@ bool is_span(Size span) { return within(span, kRun, kMostGroup) && span % kRun =
 Error Program::read(const int64_t *words, Size count, const uint8_t *data, Size bytes) {
     constexpr Size kSizes = sizeof(Sizes) / sizeof(Size), kStep = sizeof(Step) / sizeof(Size);
     if (count > 0 && words[0] != kFormat)
-        return "this library is older than the graph. Use the library of the graph's release.";
+        return "the graph is of another release than this library. Use its own folder's library.";
     if (!within(count, kSizes + kStep, kMostSteps * kStep) || (count - kSizes) % kStep != 0)
         return kDamaged;
     if (reinterpret_cast<uintptr_t>(data) % sizeof(float) != 0)
-        return "the weights do not start on a multiple of 4 bytes. Keep their file as it was built.";
+        return "the weights do not start on a multiple of 4 bytes. Keep their file as it was "
+               "built.";
     std::memcpy(&sizes, words, sizeof sizes);
     if (!within(sizes.row, 1, kMostWidth) || !within(sizes.vocabulary, 1, kMostWidth) ||
         !within(sizes.layers, 1, kMostSteps) || !within(sizes.kv_heads, 1, kMostHeads) ||
@@ -126,7 +128,7 @@ void Program::find_phases() {
         phase.end = &step + 1;
         if (kind == Phase::attention) tail = last;
         if (kind == Phase::products) {
-            if (!phase.weights) phase.weights = weights + step.data;
+            if (!phase.panels) phase.weights = weights + step.data;
             phase.panels += step.panels();
             phase.bytes = least(phase.bytes + step.panels() * step.panel_bytes(),
                                 weights + bytes_ - phase.weights);

@@ -7,25 +7,25 @@
 namespace assay {
 
 constexpr Size kFormat = 1;
-constexpr Size kLanes = 16;  // of a vector, on every processor
-constexpr Size kPanel = 32;  // a matrix is stored in panels of so many outputs
-constexpr Size kRun = 16;    // inputs that are multiplied at once
+constexpr Size kLanes = 16; // of a vector, on every processor
+constexpr Size kPanel = 32; // a matrix is stored in panels of so many outputs
+constexpr Size kRun = 16;   // inputs that are multiplied at once
 constexpr Size kMostHeadDim = 512;
 
 // `output`, `input` and `other` are columns of the row, and `data` is a byte of the weights.
 // Most steps work on `width` values. The comments name the other fields that a kind reads.
 enum class Kind : Size {
-    lookup,      // row `token - bound` of a matrix, if it has it, times any factors at `extra`
-    turns,       // cosines, then sines, times `number`, if the text is longer than `bound`
-    rotate,      // `count` heads by `extra` turns at `other`; `flag` if the pairs are neighbours
-    sharpen,     // times the position's logarithm and `number`, or by 1 if that is more
-    norm,        // `count` heads, with gains at `data` and the epsilon `number`
-    add,         // `other`
-    multiply,    // by `other`
-    add_vector,  // at `data`
+    lookup,       // row `token - bound` of a matrix, if it has it, times any factors at `extra`
+    turns,        // cosines, then sines, times `number`, if the text is longer than `bound`
+    rotate,       // `count` heads by `extra` turns at `other`; `flag` if the pairs are neighbours
+    sharpen,      // times the position's logarithm and `number`, or by 1 if that is more
+    norm,         // `count` heads, with gains at `data` and the epsilon `number`
+    add,          // `other`
+    multiply,     // by `other`
+    add_vector,   // at `data`
     times_vector, // at `data`
-    gather,      // in the order of the 32-bit indices at `data`
-    scale,       // by `number`
+    gather,       // in the order of the 32-bit indices at `data`
+    scale,        // by `number`
     tanh,
     silu,
     gelu_tanh,

@@ -8,8 +8,8 @@ namespace {
 constexpr Size kMostTokens = 1 << 22;
 
 // The new tokens' part of a row's mask, or null if they are all real. It is the last columns,
-// except in a token step and in a mask as wide as the cache, which may have their ones at the front.
-// There, a row that holds fewer tokens than it is given is a padded first prompt.
+// except in a token step and in a mask as wide as the cache, which may have their ones at the
+// front. There, a row that holds fewer tokens than it is given is a padded first prompt.
 const int64_t *new_columns(const Request &request, const int64_t *mask, Size held) {
     if (request.length > 1 && request.mask_width != request.past_room)
         return mask + request.mask_width - request.length;
@@ -55,7 +55,9 @@ Error Tokens::read(const Request &request, Size vocabulary, float *logits) {
     // A caller keeps one set of frequencies for a whole text through a mask with slots to spare.
     rotary_length = is_pinned ? width : longest;
 
-    const auto clear_up_to = [&](float *stop) { std::memset(logits, 0, (stop - logits) * sizeof(float)); };
+    const auto clear_up_to = [&](float *stop) {
+        std::memset(logits, 0, (stop - logits) * sizeof(float));
+    };
     float *const stop = logits + request.batch * request.logits_length() * vocabulary;
     for (const Token *token = first; token != end; token++)
         if (token->logits) clear_up_to(token->logits), logits = token->logits + vocabulary;
@@ -74,7 +76,8 @@ void copy_cache(const Half *past, Half *present, const Request &request, Size he
         std::memcpy(to, from, kept * head_dim * sizeof(Half));
         from += kept * head_dim, to += kept * head_dim;
         for (Size at = 0; at < head_dim && narrow; at++) // the keys' last block gets wider
-            std::memcpy(to + at * block_width(room, kept), from + at * narrow, narrow * sizeof(Half));
+            std::memcpy(to + at * block_width(room, kept), from + at * narrow,
+                        narrow * sizeof(Half));
     }
 }
 

@@ -33,11 +33,12 @@ template <class Job> class Team {
         const Size me = joined_.fetch_add(1, std::memory_order_relaxed);
         if (me == 0) open_next();
         for (Opened seen = wait(Opened{}, {}); seen.tasks;) {
+            const Size shares = most(seen.shares, 1);
             Size done = 0;
             // Its own share first, which is contiguous in memory. Then it helps with the others.
-            for (Size n = 0; n < seen.shares; n++)
-                for (Size task = 0; claim(seen, (me + n) % seen.shares, task); done++) job_.run(task);
-            Upcoming upcoming = job_.upcoming(me % seen.shares, seen.shares);
+            for (Size n = 0; n < shares; n++)
+                for (Size task = 0; claim(seen, (me + n) % shares, task); done++) job_.run(task);
+            Upcoming upcoming = job_.upcoming(me % shares, shares);
             if (done && finished_.fetch_add(done, std::memory_order_acq_rel) + done == seen.tasks) {
                 fetch(upcoming, kLinesToStart);
                 open_next();

@@ -14,6 +14,7 @@
 
 #define ASSAY_INLINE [[gnu::always_inline]] inline
 #define ASSAY_UNROLL _Pragma("GCC unroll 16")
+#define ASSAY_ROLLED _Pragma("GCC unroll 1")
 
 // Each set is compiled on its own, and the linker must not take one's function for another's.
 namespace assay {

@@ -19,17 +19,17 @@ from assay.records import Manifest
 from assay.runtimes.onnx.build.graph import Builder, save
 
 
-def transposed_weight(builds, runtime, precision):
+def transposed_weight(builds, runtime, precision, **keys):
     """One square matrix."""
 
     def edit(checkpoint):
         name = checkpoint.architecture.layers[0].output.weight
         return {name: _like(checkpoint, name, checkpoint.floats(name).T)}
 
-    return _with_weights(builds, runtime, precision, "transposed", edit)
+    return _with_weights(builds, runtime, precision, "transposed", edit, **keys)
 
 
-def rotary_layout(builds, runtime, precision):
+def rotary_layout(builds, runtime, precision, **keys):
     """Queries and keys in the interleaved order, under a graph that rotates halves."""
 
     def edit(checkpoint):
@@ -41,7 +41,7 @@ def rotary_layout(builds, runtime, precision):
                 changed[name] = _like(checkpoint, name, mixed.reshape(weight.shape))
         return changed
 
-    return _with_weights(builds, runtime, precision, "interleaved", edit)
+    return _with_weights(builds, runtime, precision, "interleaved", edit, **keys)
 
 
 def zero_point(builds, runtime, precision, by=1):
@@ -103,7 +103,7 @@ def _like(checkpoint, name, values):
     return rtn(values, Scheme(sound.bits, sound.group_size, symmetric=False, clip_search=True))
 
 
-def _with_weights(builds, runtime, precision, label, edit):
+def _with_weights(builds, runtime, precision, label, edit, **keys):
     sound = builds.weights(Variant(runtime=runtime, precision=precision).recipe)
 
     def write(damaged):
@@ -119,7 +119,8 @@ def _with_weights(builds, runtime, precision, label, edit):
             writer.add_shard(tensors | edit(checkpoint))
             writer.close()
 
-    return builds.variant(runtime, precision, weights=builds.once(f"{sound.name}-{label}", write))
+    weights = builds.once(f"{sound.name}-{label}", write)
+    return builds.variant(runtime, precision, weights, **keys)
 
 
 def _copy(folder, label):

@@ -34,14 +34,14 @@ TORCH = {"runtime": "pytorch", "precision": "fp32", "kl": 0.0, "top1": 1.0}
 _ORIGIN = {"source": "b", "revision": None}
 
 
-def write_sweep(variants, batch=(1,), sequence=(8,), prompts=(), model="m"):
+def write_sweep(variants, batch=(1,), sequence=(8,), prompts=(), model="m", **grid):
     """Write the records of a run, and return its config. A rate of None skips a point."""
     facts = {name: DEFAULTS | own for name, own in variants.items()}
     keys = ("runtime", "precision", "settings", "limits")
     config = Config(
         models={"m": "a/b"},
         variants={f"v{n}": {key: own[key] for key in keys} for n, own in enumerate(facts.values())},
-        benchmark={"batch": list(batch), "sequence": list(sequence)},
+        benchmark={"batch": list(batch), "sequence": list(sequence), **grid},
         answers={"prompts": list(prompts)},
     )
     # Past the config's own check of names, on which the page must not depend.

@@ -35,9 +35,7 @@ class Session(ABC):
     def __init__(self, settings: SessionSettings) -> None:
         self.capacity = settings.capacity
         self.span = settings.capacity  # how many of them a token sees; fewer if the cache rolls
-        self.speculates = bool(
-            settings.chosen.speculate
-        )  # so it often wants every position's logits
+        self.speculates = bool(settings.chosen.speculate)  # so it wants every position's logits
         self.lengths: list[int] = []  # tokens cached per row; empty after a reset
         self.load_times: dict[str, float] = {}  # `read_ms` and `compile_ms`, if they are apart
         self.processes: list[int] = []  # others that hold a part of the model

@@ -15,6 +15,7 @@ import assay
 from assay.cli import main
 from assay.config.loading import load_config
 from assay.pipeline.preflight import check_local
+from assay.runtimes.onnx.library import usable_instruction_sets
 
 from tiny import ROOT, TEXT, shared
 
@@ -169,13 +170,18 @@ def test_the_wheel_carries_the_workflow(builds, tmp_path):
 
     Path("text.txt").write_text(TEXT, encoding="utf-8")
     config = yaml.safe_load(Path("planned/config.yaml").read_text())
-    config["variants"] = {"static": config["variants"]["onnx-static"] | {"method": "rtn"}}
+    config["variants"] = {
+        name: config["variants"][f"onnx-{name}"] | {"method": "rtn"}
+        for name in ("static", "kernels")
+    }
     config["parity"] |= {"text": "text.txt", "tokens": 128}
     config["benchmark"] = {"batch": 2, "sequence": 40, "new_tokens": 3, "runs": 1}
     CONFIG.write_text(yaml.safe_dump(config))
     profile = "results/model/profile/static/cpu/default/b2-s40"
     assert python(*run, "results/report.html", profile, "--cores", 2, **keys).returncode == 0
-    assert ",ok," in Path("results/report.csv").read_text()
+    report = Path("results/report.csv").read_text()
+    assert report.count(",ok,") == 2
+    assert f"instruction_set={usable_instruction_sets()[0]}" in report
     assert "Plotly" in Path("results/report.html").read_text(encoding="utf-8")
     operators = Path(profile, "operators.csv").read_text()
     assert "token,MatMulNBits,18," in operators  # nine in each of two rows

@@ -11,6 +11,7 @@ def load(tmp_path, variant, rest=""):
 
 
 OPENVINO, ONNX = "runtime: openvino, precision: int8", "runtime: onnxruntime, precision: fp32"
+KERNELS = "runtime: onnxruntime, precision: int8, kernels: assay"
 
 
 def test_every_combination_gets_an_id(tmp_path):
@@ -66,6 +67,18 @@ def test_limits_follow_the_coarsest_precision_in_use(tmp_path):
         ("runtime: pytorch, precision: fp16, path: x", "path: pytorch runs the model's own"),
         (f"{OPENVINO}, exporter: optimum", "exporter: optimum gives fp32 or fp16"),
         (f"{OPENVINO}, path: x, group_size: 64", "group_size: a ready-made model is used as it is"),
+        (f"{ONNX}, kernels: assay", "precision: llm-assay's kernels take fp16, int8 or int4"),
+        (f"{OPENVINO}, kernels: assay", "kernels: only onnxruntime"),
+        (f"{ONNX}, kernels: fast", "Use one of: assay, stock"),
+        (f"{KERNELS}, portable: true", "portable: it is for ONNX Runtime's own kernels"),
+        (f"{KERNELS}, static: {{context: 64, window: 8}}", "static: it is for ONNX Runtime's own"),
+        (f"{KERNELS}, activations: fp16", "activations: it is for ONNX Runtime's own kernels"),
+        (f"{KERNELS}, method: dynamic", "kernels: this is for variants that llm-assay builds"),
+        (f"{KERNELS}, path: x", "kernels: this is for variants that llm-assay builds"),
+        (f"{KERNELS}, devices: [cuda]", "kernels are for a CPU"),
+        (f"{KERNELS}, settings: {{instruction_set: sse}}", "avx512-vnni, avx2"),
+        (f"{ONNX}, settings: {{instruction_set: avx2}}", "it is for kernels: assay"),
+        (f"{ONNX}, settings: {{speculate: [true, false]}}", "Name a file of your own prompts"),
         (f"{ONNX}, path: x, exporter: optimum", "exporter: a ready-made model is used as it is"),
     ],
 )

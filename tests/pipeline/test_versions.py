@@ -18,6 +18,7 @@ from assay.pipeline import STAGES
 from assay.pipeline.plan import stored
 from assay.pipeline.store import digest
 from assay.records import Manifest
+from assay.runtimes.onnx.library import LIBRARY
 
 from plans import jobs_for, make
 from tiny import TEXT, write_model
@@ -29,6 +30,7 @@ CONFIG = {
     "variants": {
         "onnx": {"runtime": "onnxruntime", **EXACT},
         "portable": {"runtime": "onnxruntime", "portable": True, **EXACT},
+        "kernels": {"runtime": "onnxruntime", "kernels": "assay", **EXACT},
         "openvino": {"runtime": "openvino", **EXACT},
         "pytorch": {"runtime": "pytorch", "precision": "fp32"},
     },
@@ -86,12 +88,9 @@ def signature_of(job):
     # OpenVINO numbers its nodes through a whole process.
     graphs = {p.name: re.sub(r"_\d+", "", p.read_text()) for p in job.output.glob("*.xml")}
     contents = contents | graphs
-    # The tokenizer's check names the GenAI library, which is a setting.
-    return [
-        digest(
-            {n: v for n, v in contents.items() if n not in ("#check", "#tokenizer", "#size_bytes")}
-        )
-    ]
+    # The tokenizer's check names the GenAI library, which is a setting. Ours is an input.
+    apart = "#check", "#tokenizer", "#size_bytes", LIBRARY
+    return [digest({name: value for name, value in contents.items() if name not in apart})]
 
 
 @pytest.fixture(scope="module")

@@ -95,6 +95,14 @@ def test_genai_loads_the_portable_graph(model):
     assert onnx_genai(folder) == ours(folder)
 
 
+@pytest.mark.parametrize("precision", ["int4", "fp16"])
+def test_genai_finds_our_kernels_in_a_folder_that_was_moved(model, precision, tmp_path):
+    folder = model.variant("onnxruntime", precision, kernels="assay")
+    expected = ours(folder)
+    assert sum(map(len, expected)) > NEW_TOKENS
+    assert onnx_genai(shutil.copytree(folder, tmp_path / "with a space")) == expected
+
+
 def optimum(folders, environment):
     """Each folder's tokens, alone and in a batch that is padded on the left."""
     if not (python := ROOT / f".venv-{environment}" / "bin" / "python").exists():
@@ -130,9 +138,11 @@ def test_optimum_gives_the_same_tokens_in_a_padded_batch(models):
     assert optimum([exact, *quantized], "optimum") == expected
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_genai_gives_the_same_tokens_in_a_batch_that_it_pads_on_the_right(builds_of, portable):
-    folder = builds_of("mistral").variant("onnxruntime", "fp32", portable=portable)
+@pytest.mark.parametrize(
+    "keys", [{}, {"portable": True}, {"precision": "int4", "kernels": "assay"}]
+)
+def test_genai_gives_the_same_tokens_in_a_batch_that_it_pads_on_the_right(builds_of, keys):
+    folder = builds_of("mistral").variant("onnxruntime", **{"precision": "fp32"} | keys)
     model, rows = onnxruntime_genai.Model(str(folder)), prompts(folder)
     settings, width = onnxruntime_genai.GeneratorParams(model), max(map(len, rows))
     settings.set_search_options(max_length=width + NEW_TOKENS, batch_size=len(rows))
@@ -158,6 +168,8 @@ def test_same_greedy_tokens_in_each_family(builds_of, family, monkeypatch):
     expected = ours(onnx, capacity=100)
     assert sum(map(len, expected)) > NEW_TOKENS
     assert onnx_genai(onnx) == ov_genai(openvino) == expected
+    own = builds_of(family).variant("onnxruntime", "int4", kernels="assay")
+    assert onnx_genai(own) == ours(own, capacity=100)
     if family != "gemma2":  # paged attention cannot cap its scores
         assert ov_genai(openvino, "PA") == expected
 

@@ -15,7 +15,7 @@ from assay.model.outline import Abilities
 from assay.runtimes import Footprint
 from assay.runtimes.graph_variant import GraphRuntime, GraphVariant
 from assay.runtimes.onnx.constraints import obstacle, share_of
-from assay.runtimes.onnx.library import CHOICE, INSTRUCTION_SETS, installed_library
+from assay.runtimes.onnx.library import CHOICE, INSTRUCTION_SETS, MOST_HEAD_DIM, installed_library
 
 _TAKEN_OPTIONS = {
     "intra_op_num_threads": "Use the setting threads.",
@@ -141,6 +141,12 @@ class OnnxRuntime(GraphRuntime):
         if variant.ranks > 1:
             with of_key("tensor_parallel"):
                 share_of(model, variant.ranks)
+        if variant.has_own_kernels and model.head_dim > MOST_HEAD_DIM:
+            raise KeyProblem(
+                "kernels",
+                f"{name} has a head size of {model.head_dim}, and llm-assay's kernels take up to "
+                f"{MOST_HEAD_DIM}. Leave kernels out.",
+            )
         if variant.is_fused and (reason := obstacle(model)):
             raise KeyProblem("runtime", f"{name} {reason}. Use openvino, or add portable: true.")
 

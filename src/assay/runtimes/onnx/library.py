@@ -12,6 +12,7 @@ from assay.model.outline import PARTS, Caches, Outline
 LIBRARY = "libassay_kernels.so"
 CHOICE = "assay.instruction_set"  # the session's config entry that the library reads
 INSTRUCTION_SETS = ("avx512-vnni", "avx2", "arm-dotprod", "plain")
+MOST_HEAD_DIM = 512
 
 
 def joined_caches(model: Outline) -> Caches:
