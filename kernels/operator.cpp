@@ -8,6 +8,7 @@
 #include <initializer_list>
 #include <new>
 
+#include "copied_cache.h"
 #include "forward.h"
 #include "instruction_sets.h"
 #include "ort_api.h"
@@ -72,14 +73,23 @@ class Decoder {
         void *logits = nullptr;
         Tokens tokens;
         ASSAY_TRY(output(context, 0, of_logits, logits));
-        ASSAY_TRY(
-            refusal(api_, tokens.read(request, sizes.vocabulary, static_cast<float *>(logits))));
-        ASSAY_TRY(make_present(context, request, true, past.keys, present.keys));
-        ASSAY_TRY(make_present(context, request, false, past.values, present.values));
-        present.room = request.present_room();
+        ASSAY_TRY(refusal(api_, tokens.read(request, sizes, static_cast<float *>(logits))));
+        ASSAY_TRY(make_present(context, request, past, present));
+        if (present.keys == past.keys) return run(context, tokens, present);
 
+        const CopiedCache copied{request.batch * heads(), sizes.head_dim, past.room, present.room};
+        copied.fill(present.keys, past.keys);
+        copied.fill(present.values, past.values);
+        copied.transpose_keys(present.keys, true);
+        ASSAY_TRY(run(context, tokens, present));
+        copied.transpose_keys(present.keys, false);
+        return nullptr;
+    }
+
+  private:
+    ort::Status *run(ort::Context *context, const Tokens &tokens, Cache cache) const {
         Forward forward(program_, kernels_);
-        ASSAY_TRY(refusal(api_, forward.prepare(tokens, present)));
+        ASSAY_TRY(refusal(api_, forward.prepare(tokens, cache)));
         // Each of the session's threads takes one of these calls. The rest find the job done.
         Team team(forward);
         void (*work)(void *, size_t) = [](void *own, size_t) {
@@ -88,7 +98,6 @@ class Decoder {
         return api_.KernelContext_ParallelFor(context, work, kMostThreads, 0, &team);
     }
 
-  private:
     ort::Status *constant(const ort::Info *info, Input index, int type, Tensor &tensor) const {
         const ort::Value *value = nullptr;
         int is_constant = 0;
@@ -146,16 +155,17 @@ class Decoder {
         return nullptr;
     }
 
-    ort::Status *make_present(ort::Context *context, const Request &request, bool is_keys,
-                              const Half *past, Half *&present) const {
-        const Size head_dim = program_.sizes.head_dim;
-        const int64_t sizes[] = {request.batch, heads(), request.present_room(), head_dim};
-        void *data = nullptr;
-        ASSAY_TRY(output(context, is_keys ? 1 : 2, sizes, data));
-        present = static_cast<Half *>(data);
-        if (present != past)
-            copy_cache(past, present, request, request.batch * heads(), head_dim, is_keys);
-        else if (request.present_room() != request.past_room)
+    ort::Status *make_present(ort::Context *context, const Request &request, Cache past,
+                              Cache &present) const {
+        const Size room = request.present_room();
+        const int64_t sizes[] = {request.batch, heads(), room, program_.sizes.head_dim};
+        void *keys = nullptr, *values = nullptr;
+        ASSAY_TRY(output(context, 1, sizes, keys));
+        ASSAY_TRY(output(context, 2, sizes, values));
+        present = {static_cast<Half *>(keys), static_cast<Half *>(values), room};
+        if ((keys == past.keys) != (values == past.values))
+            return refusal(api_, "past and present must share both buffers, or neither.");
+        if (keys == past.keys && room != past.room)
             return refusal(api_,
                            "attention_mask is wider than the cache that past and present share.");
         return nullptr;

@@ -10,6 +10,15 @@ namespace {
 constexpr Size kVectors = kPanel / kLanes;
 constexpr Size kAhead = 4096; // bytes between what is fetched from memory and what is used
 
+// The nth of the lines that are fetched for the four at `used`. With `kFetchesInStreams`, a block
+// of the weights is fetched as four streams while the block before it is used.
+ASSAY_INLINE void fetch_weights(const uint8_t *used, Size n) {
+    constexpr Size kBlock = 32 << 10;
+    if constexpr (!kFetchesInStreams) return prefetch(used, kAhead + n * kLine);
+    const auto within = static_cast<Size>(reinterpret_cast<uintptr_t>(used) % kBlock);
+    prefetch(used, kBlock - within + within / 4 + n * kBlock / 4);
+}
+
 // Rounds to int8. Each span gets its scale, then its negated sum, which removes the zero points.
 inline void round_to_int8(const Step &step, const float *x, uint8_t *to) {
     for (Size start = 0; start < step.width; start += step.span) {
@@ -48,33 +57,47 @@ template <int Bits> ASSAY_INLINE Quads unpack(const uint8_t *run, Size vector, S
     return (load<Quads>(run + n / 2 * kLine) >> (n % 2 ? 4 : 0)) & 0x0F0F0F0F;
 }
 
-template <int Bits, int Tokens>
-ASSAY_INLINE void add_quads(const uint8_t *run, Size vector, Size quad, const uint8_t *x,
-                            Size stride, Ints (&dots)[Tokens][kVectors]) {
-    Quads quads[kTogether][kQuads];
+// For the `Vectors` from `vector` on.
+template <int Bits, int Tokens, int Vectors>
+ASSAY_INLINE void add_run(const uint8_t *run, Size vector, const uint8_t *x, Size stride,
+                          Ints (&dots)[Tokens][Vectors]) {
+    constexpr Size kLines = Bits / kVectors; // of one vector
     ASSAY_UNROLL
-    for (int n = 0; n < kTogether * kQuads; n++)
-        quads[n / kQuads][n % kQuads] = unpack<Bits>(run, vector + n / kQuads, quad + n % kQuads);
+    for (Size line = vector * kLines; line < (vector + Vectors) * kLines; line++)
+        fetch_weights(run + (line & ~3) * kLine, line & 3);
     ASSAY_UNROLL
-    for (Size token = 0; token < Tokens; token++) {
+    for (Size quad = 0; quad < 4; quad += kQuads) {
+        Quads quads[Vectors][kQuads];
         ASSAY_UNROLL
-        for (Size n = 0; n < kTogether; n++) {
-            Ints &own = dots[token][vector + n];
-            own = dot<Bits>(own, quads[n], x + token * stride + 4 * quad);
+        for (int n = 0; n < Vectors * kQuads; n++)
+            quads[n / kQuads][n % kQuads] =
+                unpack<Bits>(run, vector + n / kQuads, quad + n % kQuads);
+        ASSAY_UNROLL
+        for (Size token = 0; token < Tokens; token++) {
+            ASSAY_UNROLL
+            for (Size n = 0; n < Vectors; n++)
+                dots[token][n] = dot<Bits>(dots[token][n], quads[n], x + token * stride + 4 * quad);
         }
     }
 }
 
-template <int Bits, int Tokens>
-ASSAY_INLINE void add_run(const uint8_t *run, const uint8_t *x, Size stride,
-                          Ints (&dots)[Tokens][kVectors]) {
-    ASSAY_UNROLL
-    for (Size line = 0; line < Bits; line++) prefetch(run, kAhead + line * kLine);
-    ASSAY_UNROLL
-    for (Size vector = 0; vector < kVectors; vector += kTogether) {
-        ASSAY_UNROLL
-        for (Size quad = 0; quad < 4; quad += kQuads)
-            add_quads<Bits, Tokens>(run, vector, quad, x, stride, dots);
+template <int Bits, int Tokens, int Vectors>
+ASSAY_INLINE void add_span(const uint8_t *run, Size vector, const uint8_t *x, const uint8_t *end,
+                           Size stride, Ints (&dots)[Tokens][Vectors]) {
+    constexpr Size kRunBytes = kPanel * kRun * Bits / 8;
+    if constexpr (Bits == 4 && kSumsInHalves) {
+        ASSAY_ROLLED
+        for (; x < end; x += 2 * kRun, run += 2 * kRunBytes) {
+            Ints halves[Tokens][Vectors] = {};
+            add_run<Bits>(run, vector, x, stride, halves);
+            if (x + kRun < end) add_run<Bits>(run + kRunBytes, vector, x + kRun, stride, halves);
+            ASSAY_UNROLL
+            for (int n = 0; n < Tokens * Vectors; n++)
+                dots[n / Vectors][n % Vectors] += add_halves(halves[n / Vectors][n % Vectors]);
+        }
+    } else {
+        ASSAY_ROLLED
+        for (; x < end; x += kRun, run += kRunBytes) add_run<Bits>(run, vector, x, stride, dots);
     }
 }
 
@@ -82,37 +105,40 @@ ASSAY_INLINE void add_run(const uint8_t *run, const uint8_t *x, Size stride,
 template <int Bits, int Tokens>
 [[gnu::noinline]] void times_integers(const Step &step, const uint8_t *panel, const uint8_t *x,
                                       Size stride, Floats (&sums)[Tokens][kVectors]) {
+    constexpr int kTogether = Tokens * kVectors <= kDots ? kVectors : 1;
     const Size width = step.padded_width(), group = step.group, span = step.span;
     for (Size start = 0; start < width; start += group) {
         Floats scales[kVectors], zeros[kVectors];
         ASSAY_UNROLL
+        for (Size n = 0; n < 4; n++) fetch_weights(panel, n);
+        ASSAY_UNROLL
         for (Size n = 0; n < kVectors; n++) {
-            prefetch(panel, kAhead + n * kLine);
             scales[n] = widen(load<Halves>(panel + n * sizeof(Halves)));
             zeros[n] = zero_points(step, panel, n) - (Bits == 8 && kTakesSigned ? 128.F : 0.F);
         }
         panel += step.header_bytes();
         for (Size left = least(group, width - start); left > 0; left -= span) {
-            Ints dots[Tokens][kVectors] = {};
-            const uint8_t *header = x;
-            x += 2 * sizeof(float);
+            const Size inputs = least(span, left);
+            const uint8_t *const integers = x + 2 * sizeof(float);
             ASSAY_ROLLED
-            for (const uint8_t *end = x + least(span, left); x < end; x += kRun) {
-                add_run<Bits, Tokens>(panel, x, stride, dots);
-                panel += kPanel * kRun * Bits / 8;
-            }
-            if (Tokens > 2) __asm__("" ::: "memory"); // `sums` in registers would push `dots` out
-            ASSAY_UNROLL
-            for (Size token = 0; token < Tokens; token++, header += stride) {
-                const Floats scale = all(load<float>(header));
-                const Floats negated_sum = all(load<float>(header + sizeof(float)));
+            for (Size vector = 0; vector < kVectors; vector += kTogether) {
+                Ints dots[Tokens][kTogether] = {};
+                add_span<Bits>(panel, vector, integers, integers + inputs, stride, dots);
+                if (Tokens > 2)
+                    __asm__("" ::: "memory"); // `sums` in registers would push `dots` out
                 ASSAY_UNROLL
-                for (Size n = 0; n < kVectors; n++) {
-                    const Floats raw = __builtin_convertvector(dots[token][n], Floats);
-                    const Floats centred = fma(zeros[n], negated_sum, raw);
-                    sums[token][n] = fma(centred, scales[n] * scale, sums[token][n]);
+                for (Size token = 0; token < Tokens; token++) {
+                    const Floats scale = all(load<float>(x + token * stride));
+                    const Floats negated_sum = all(load<float>(x + token * stride + sizeof(float)));
+                    ASSAY_UNROLL
+                    for (Size n = vector; n < vector + kTogether; n++) {
+                        const Floats raw = __builtin_convertvector(dots[token][n - vector], Floats);
+                        const Floats centred = fma(zeros[n], negated_sum, raw);
+                        sums[token][n] = fma(centred, scales[n] * scale, sums[token][n]);
+                    }
                 }
             }
+            x = integers + inputs, panel += kPanel * inputs * Bits / 8;
         }
     }
 }

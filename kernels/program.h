@@ -59,7 +59,7 @@ struct Step {
 };
 
 struct Sizes {
-    Size format, row, vocabulary, layers, kv_heads, head_dim;
+    Size format, row, vocabulary, layers, kv_heads, head_dim, context;
 };
 
 // Steps that need no barrier between them.

@@ -18,8 +18,8 @@ const int64_t *new_columns(const Request &request, const int64_t *mask, Size hel
 
 } // namespace
 
-Error Tokens::read(const Request &request, Size vocabulary, float *logits) {
-    const Size length = request.length, width = request.mask_width;
+Error Tokens::read(const Request &request, const Sizes &sizes, float *logits) {
+    const Size length = request.length, width = request.mask_width, vocabulary = sizes.vocabulary;
     if (request.batch < 1 || length < 1) return "input_ids is empty. Give each row a token.";
     if (width < length) return "attention_mask is narrower than input_ids. It must cover them.";
     if (request.batch * length > kMostTokens || request.present_room() > kMostTokens)
@@ -34,6 +34,7 @@ Error Tokens::read(const Request &request, Size vocabulary, float *logits) {
         Size held = 0;
         for (Size at = 0; at < width; at++) bits |= mask[at], held += mask[at] & 1;
         if (bits > 1) return "attention_mask holds a value other than 0 and 1.";
+        if (held > sizes.context) return "a row has more tokens than the model's context.";
         is_pinned &= !mask[width - 1];
         longest = most(longest, held);
 
@@ -63,22 +64,6 @@ Error Tokens::read(const Request &request, Size vocabulary, float *logits) {
         if (token->logits) clear_up_to(token->logits), logits = token->logits + vocabulary;
     clear_up_to(stop);
     return nullptr;
-}
-
-void copy_cache(const Half *past, Half *present, const Request &request, Size heads, Size head_dim,
-                bool is_keys) {
-    const Size old_room = request.past_room, room = request.present_room();
-    const Size kept = is_keys ? old_room / kLanes * kLanes : old_room, narrow = old_room - kept;
-    std::memset(present, 0, heads * room * head_dim * sizeof(Half));
-    for (Size head = 0; head < heads && old_room; head++) {
-        const Half *from = past + head * old_room * head_dim;
-        Half *to = present + head * room * head_dim;
-        std::memcpy(to, from, kept * head_dim * sizeof(Half));
-        from += kept * head_dim, to += kept * head_dim;
-        for (Size at = 0; at < head_dim && narrow; at++) // the keys' last block gets wider
-            std::memcpy(to + at * block_width(room, kept), from + at * narrow,
-                        narrow * sizeof(Half));
-    }
 }
 
 } // namespace assay

@@ -20,7 +20,7 @@ struct Request {
 class Tokens {
   public:
     // Nothing is written before all is checked. Then padding's logits are set to zero.
-    [[nodiscard]] Error read(const Request &request, Size vocabulary, float *logits);
+    [[nodiscard]] Error read(const Request &request, const Sizes &sizes, float *logits);
 
     const Token *first = nullptr, *end = nullptr;
     Size longest = 0;       // row, with its cache
@@ -29,9 +29,5 @@ class Tokens {
   private:
     Buffer<Token> tokens_;
 };
-
-// For a caller whose present is not its past. `heads` counts those of all rows.
-void copy_cache(const Half *past, Half *present, const Request &request, Size heads, Size head_dim,
-                bool is_keys);
 
 } // namespace assay

@@ -46,12 +46,14 @@ template <class To, class From> ASSAY_INLINE To as(const From &from) {
 //   widen, narrow    between fp16 and fp32
 //   dot<Bits>        `sum` plus `4 * kQuads` activations times each lane's weights
 //   kTakesSigned     whether `dot<8>` takes its weights less 128
-//   kTokens, kTogether, kSums    what fits the registers: a product's tokens, the vectors that it
-//                                unpacks at once, and the sums of a product in floats
+//   kSumsInHalves    whether `dot<4>` keeps a lane's sum in two halves, which hold two runs
+//   kFetchesInStreams    whether memory was found faster when read at several places at once
+//   kTokens, kDots, kSums    what fits the registers: a product's tokens, and its sums in integers
+//                            or in floats
 #if defined(ASSAY_AVX512_VNNI)
 
-constexpr bool kTakesSigned = false;
-constexpr int kQuads = 1, kTokens = 8, kTogether = 2, kSums = 24;
+constexpr bool kTakesSigned = false, kSumsInHalves = false, kFetchesInStreams = false;
+constexpr int kQuads = 1, kTokens = 8, kDots = 16, kSums = 24;
 
 ASSAY_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 ASSAY_INLINE Floats widen(Halves x) { return _mm512_cvtph_ps(as<__m256i>(x)); }
@@ -64,8 +66,8 @@ template <int Bits> ASSAY_INLINE Ints dot(Ints sum, const Quads (&weights)[1], c
 
 #elif defined(ASSAY_AVX2)
 
-constexpr bool kTakesSigned = true;
-constexpr int kQuads = 4, kTokens = 4, kTogether = 1, kSums = 6;
+constexpr bool kTakesSigned = true, kSumsInHalves = true, kFetchesInStreams = true;
+constexpr int kQuads = 1, kTokens = 4, kDots = 4, kSums = 6;
 
 template <int Which, class Vector> ASSAY_INLINE auto half(Vector x) {
     constexpr int n = 8 * Which;
@@ -91,34 +93,36 @@ ASSAY_INLINE Halves narrow(Floats x) {
                   as<__v8hu>(_mm256_cvtps_ph(half<1>(x), 0)));
 }
 
-// Sums of 16 bits hold all the products of 4-bit weights, but only two of signed 8-bit ones.
-template <int Bits, int Which>
-ASSAY_INLINE __v8si half_dot(const Quads (&weights)[4], const uint8_t *x) {
-    const __m256i ones = _mm256_set1_epi16(1);
-    __m256i sum = _mm256_setzero_si256();
-    ASSAY_UNROLL
-    for (Size n = 0; n < 4; n++) {
-        const __m256i four = _mm256_set1_epi32(load<int32_t>(x + 4 * n));
-        const auto own = as<__m256i>(half<Which>(weights[n]));
-        if constexpr (Bits == 4) {
-            sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(own, four));
-        } else {
-            const __m256i pairs =
-                _mm256_maddubs_epi16(_mm256_abs_epi8(own), _mm256_sign_epi8(four, own));
-            sum = _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, ones));
-        }
+// Sums of 16 bits hold 16 products of 4-bit weights, but only two of signed 8-bit ones.
+template <int Bits> ASSAY_INLINE __v8si half_dot(__v8si sum, __v8su weights, __m256i four) {
+    const auto own = as<__m256i>(weights);
+    if constexpr (Bits == 4) {
+        sum = as<__v8si>(_mm256_add_epi16(as<__m256i>(sum), _mm256_maddubs_epi16(own, four)));
+    } else {
+        const __m256i pairs =
+            _mm256_maddubs_epi16(_mm256_abs_epi8(own), _mm256_sign_epi8(four, own));
+        sum += as<__v8si>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
     }
-    return as<__v8si>(Bits == 4 ? _mm256_madd_epi16(sum, ones) : sum);
+    __asm__("" : "+x"(sum)); // or the compiler reorders the sums, and runs out of registers
+    return sum;
 }
 
-template <int Bits> ASSAY_INLINE Ints dot(Ints sum, const Quads (&weights)[4], const uint8_t *x) {
-    return sum + joined(half_dot<Bits, 0>(weights, x), half_dot<Bits, 1>(weights, x));
+template <int Bits> ASSAY_INLINE Ints dot(Ints sum, const Quads (&weights)[1], const uint8_t *x) {
+    const __m256i four = _mm256_set1_epi32(load<int32_t>(x));
+    return joined(half_dot<Bits>(half<0>(sum), half<0>(weights[0]), four),
+                  half_dot<Bits>(half<1>(sum), half<1>(weights[0]), four));
+}
+
+ASSAY_INLINE Ints add_halves(Ints x) {
+    const __m256i ones = _mm256_set1_epi16(1);
+    return joined(as<__v8si>(_mm256_madd_epi16(as<__m256i>(half<0>(x)), ones)),
+                  as<__v8si>(_mm256_madd_epi16(as<__m256i>(half<1>(x)), ones)));
 }
 
 #elif defined(ASSAY_ARM_DOTPROD)
 
-constexpr bool kTakesSigned = true;
-constexpr int kQuads = 4, kTokens = 4, kTogether = 1, kSums = 6;
+constexpr bool kTakesSigned = true, kSumsInHalves = false, kFetchesInStreams = false;
+constexpr int kQuads = 4, kTokens = 4, kDots = 1, kSums = 6;
 
 using ShortFloats = _Float16 __attribute__((vector_size(32)));
 
@@ -142,8 +146,8 @@ template <int Bits> ASSAY_INLINE Ints dot(Ints sum, const Quads (&weights)[4], c
 
 #else // plain C++, which the others are tested against
 
-constexpr bool kTakesSigned = false;
-constexpr int kQuads = 4, kTokens = 1, kTogether = 1, kSums = 1;
+constexpr bool kTakesSigned = false, kSumsInHalves = false, kFetchesInStreams = false;
+constexpr int kQuads = 4, kTokens = 1, kDots = 1, kSums = 1;
 
 inline Floats fma(Floats a, Floats b, Floats c) {
     for (int n = 0; n < kLanes; n++) c[n] = __builtin_fmaf(a[n], b[n], c[n]);
@@ -171,6 +175,10 @@ template <int Bits> Ints dot(Ints sum, const Quads (&weights)[4], const uint8_t 
     return sum;
 }
 
+#endif
+
+#if !defined(ASSAY_AVX2)
+ASSAY_INLINE Ints add_halves(Ints x) { return x; }
 #endif
 
 } // namespace

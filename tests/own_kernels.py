@@ -8,6 +8,9 @@ import onnxruntime as ort
 
 from assay.runtimes.onnx.library import CHOICE, LIBRARY
 
+from builds import shared_builds
+from tiny import FAMILY_MODELS, MODELS
+
 OTHER_LIBRARY = "ASSAY_TEST_KERNELS"  # names one that was built with sanitizers
 KEYS, VALUES = "past_key_values.0.key", "past_key_values.0.value"
 
@@ -53,6 +56,12 @@ class Operator:
             for n, end in zip(counts, ends, strict=True)
         ]
         return np.concatenate([self(feeds)[0] for feeds in calls])
+
+
+def with_long_context(name):
+    return shared_builds(
+        f"{name}-long", **(MODELS | FAMILY_MODELS)[name], max_position_embeddings=600
+    )
 
 
 def initializer(graph, name):

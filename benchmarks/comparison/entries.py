@@ -172,6 +172,8 @@ HEATS = {
     "avx2": Heat(1, 128, (DECODE,), rivals=_LEAN, is_held_to_avx2=True),
     "busy": Heat(1, 128, (DECODE, FIRST), ("kernels", "onnx"), (), is_busy=True),
 }
+if "avx512f" not in Path("/proc/cpuinfo").read_text():  # there is nothing to hold back
+    del HEATS["avx2"]
 HEADLINE_HEATS = ("short", "long")
 _EQUAL = ("gptq", "q4_k_m", "gptq-5", "q4_k_m-plain", "gptq-budget")
 QUALITY_HEATS = {"equal": Heat(1, 128, (DECODE,), _EQUAL, ())}

@@ -1,6 +1,7 @@
 """Time greedy decoding with and without `speculate`, in turns, on the prompts of prompts.yaml."""
 
 import argparse
+import time
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -11,17 +12,24 @@ import assay
 _OPTIONS = assay.Options(max_new_tokens=128)
 
 
-def gain(
+def gains(
     plain: assay.Model, speculating: assay.Model, prompt: str, rounds: int
-) -> tuple[float, bool]:
-    """The ratio of the rates, and whether the tokens were the same."""
-    ratios, is_same = [], True
+) -> tuple[float, float, bool]:
+    """In decoding and in the whole answer, and whether the tokens were the same."""
+    decoding, whole, is_same = [], [], True
     for number in range(rounds):
-        order = (plain, speculating)[:: -1 if number % 2 else 1]
-        answers = {model: model.generate(prompt, _OPTIONS) for model in order}
-        ratios.append(answers[speculating].decode_tokens_per_s / answers[plain].decode_tokens_per_s)
+        answers, seconds = {}, {}
+        for model in (plain, speculating)[:: -1 if number % 2 else 1]:
+            time.sleep(0.1)  # until the other's threads have stopped spinning
+            start = time.perf_counter()
+            answers[model] = model.generate(prompt, _OPTIONS)
+            seconds[model] = time.perf_counter() - start
+        decoding.append(
+            answers[speculating].decode_tokens_per_s / answers[plain].decode_tokens_per_s
+        )
+        whole.append(seconds[plain] / seconds[speculating])
         is_same &= answers[speculating].tokens == answers[plain].tokens
-    return median(ratios), is_same
+    return median(decoding), median(whole), is_same
 
 
 def main() -> None:
@@ -35,10 +43,13 @@ def main() -> None:
         model.generate("Hello.", assay.Options(max_new_tokens=4))
     kinds = yaml.safe_load(Path(__file__).with_name("prompts.yaml").read_bytes())[asked.prompts]
     for kind, prompts in kinds.items():
-        gains, same = zip(*(gain(*models, one, asked.rounds) for one in prompts), strict=True)
-        each = ", ".join(f"{one:.2f}" for one in gains)
+        decoding, whole, same = zip(
+            *(gains(*models, one, asked.rounds) for one in prompts), strict=True
+        )
+        each = ", ".join(f"{one:.2f}" for one in decoding)
         print(
-            f"{kind}: {geometric_mean(gains):.2f} ({each});",
+            f"{kind}: decoding {geometric_mean(decoding):.2f} ({each});",
+            f"whole answer {geometric_mean(whole):.2f};",
             f"same tokens in {sum(same)} of {len(same)}",
         )
 

@@ -182,7 +182,9 @@ def test_the_wheel_carries_the_workflow(builds, tmp_path):
     report = Path("results/report.csv").read_text()
     assert report.count(",ok,") == 2
     assert f"instruction_set={usable_instruction_sets()[0]}" in report
-    assert "Plotly" in Path("results/report.html").read_text(encoding="utf-8")
+    page = Path("results/report.html").read_text(encoding="utf-8")
+    assert "Plotly" in page
+    assert f">{usable_instruction_sets()[0]}<" in page
     operators = Path(profile, "operators.csv").read_text()
     assert "token,MatMulNBits,18," in operators  # nine in each of two rows
 

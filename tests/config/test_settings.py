@@ -75,6 +75,7 @@ def test_limits_follow_the_coarsest_precision_in_use(tmp_path):
         (f"{KERNELS}, activations: fp16", "activations: it is for ONNX Runtime's own kernels"),
         (f"{KERNELS}, method: dynamic", "kernels: this is for variants that llm-assay builds"),
         (f"{KERNELS}, path: x", "kernels: this is for variants that llm-assay builds"),
+        (f"{KERNELS}, settings: {{cuda_graph: true}}", "cuda_graph: these kernels are for a CPU"),
         (f"{KERNELS}, devices: [cuda]", "kernels are for a CPU"),
         (f"{KERNELS}, settings: {{instruction_set: sse}}", "avx512-vnni, avx2"),
         (f"{ONNX}, settings: {{instruction_set: avx2}}", "it is for kernels: assay"),

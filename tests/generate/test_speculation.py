@@ -11,12 +11,15 @@ from hypothesis import strategies as st
 
 import assay
 from assay import AssayError, Options
-from assay.config import Settings
+from assay.config import Point, Settings
 from assay.generate import loop
 from assay.generate.lookup import Drafter, Guesser
+from assay.measure.profile import profile
+from assay.measure.trial import LINES, PromptLines, Trial
 from assay.report.ranking import advise, contests
 from assay.report.rows import report_rows
 from assay.report.tables import write_report
+from assay.report.terminal import short_version
 from assay.session import Session, SessionSettings
 
 from sweeps import TORCH, write_sweep
@@ -157,3 +160,19 @@ def test_the_report_keeps_it_out_of_every_ratio_and_ranking(tmp_path, monkeypatc
     assert advice.picks[0].winner.name == "other"
     assert "Not ranked" in advice.notes[-1]
     assert "500.0 tokens/s" in advice.notes[-1]
+    assert advice.notes[-1] in short_version(config, {})
+
+
+def test_it_is_timed_only_on_one_row_of_text_that_does_not_repeat(builds, tmp_path):
+    PromptLines(start=[], lines=[[1, 2, 3], [4, 5]]).write(tmp_path / LINES)
+
+    def trial(**sizes):
+        point = Point(device="cpu", new_tokens=3, warmup=0, runs=1, **sizes)
+        folder, settings = builds.variant("onnxruntime", "fp32"), Settings(speculate=True)
+        return Trial(variant=folder, point=point, cores=1, settings=settings, text=tmp_path)
+
+    assert trial(batch=1, sequence=5).obstacle() is None
+    assert "would repeat itself" in trial(batch=1, sequence=6).obstacle()
+    assert "batch 1 only" in trial(batch=2, sequence=5).obstacle()
+    with pytest.raises(AssayError, match="without speculate"):
+        profile(trial(batch=1, sequence=5), tmp_path / "profile")

@@ -56,7 +56,7 @@ int main(int count, char **words) {
         Tokens tokens;
         Forward forward(program, *set->kernels);
         check(logits.allocate(length * sizes.vocabulary));
-        check(tokens.read(request, sizes.vocabulary, logits.begin()));
+        check(tokens.read(request, sizes, logits.begin()));
         check(forward.prepare(tokens, {keys.begin(), values.begin(), room}));
         Team team(forward);
         pthread_t others[2];

@@ -16,7 +16,7 @@ from onnx import numpy_helper
 from assay.runtimes.onnx.library import LIBRARY, installed_library
 from compiling import FLAGS, SOURCES, build, build_library, compile_and_link, units
 
-from own_kernels import OTHER_LIBRARY, Operator, initializer
+from own_kernels import OTHER_LIBRARY, Operator, initializer, with_long_context
 from tiny import ROOT
 
 pytestmark = pytest.mark.slow
@@ -55,10 +55,8 @@ def on_arm(tmp_path_factory):
         ("tied", "int4", "cortex-a72", "plain"),
     ],
 )
-def test_an_emulated_arm_gives_the_same_bits(
-    builds_of, on_arm, name, precision, processor, expected
-):
-    folder = builds_of(name).variant("onnxruntime", precision, kernels="assay")
+def test_an_emulated_arm_gives_the_same_bits(on_arm, name, precision, processor, expected):
+    folder = with_long_context(name).variant("onnxruntime", precision, kernels="assay")
     chosen, logits = on_arm(folder, processor)
     assert chosen == expected
     np.testing.assert_array_equal(logits, Operator(folder, chosen="plain").in_pieces(ROW, PIECES))
@@ -129,7 +127,7 @@ ctypes.CDLL(os.environ["{OTHER_LIBRARY}"]).assay_instruction_set(past)
     assert LIBRARY in report
 
 
-@pytest.mark.network
+@pytest.mark.network  # pip fetches the build's requirements
 @pytest.mark.parametrize("source", [str(ROOT), f"git+{ROOT.as_uri()}"], ids=["folder", "git"])
 def test_pip_needs_no_compiler(source, tmp_path):
     (programs := tmp_path / "bin").mkdir()

@@ -17,7 +17,7 @@ from own_kernels import KEYS, VALUES, Operator, initializer
 from paths import ROWS
 
 ERRORS = Fail, InvalidArgument, RuntimeException
-SIZES, STEP = 6, 15  # words of a program
+SIZES, STEP = 7, 15  # words of a program
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +67,14 @@ def test_a_mask_as_wide_as_the_cache_has_its_ones_at_the_front(folder, alone):
         np.testing.assert_array_equal(logits[0], alone[0][start:end])
 
 
+@pytest.mark.parametrize("kept", [1, 16, 21])
+def test_a_cache_that_is_not_shared_may_be_cut(folder, alone, kept):
+    (operator := Operator(folder)).in_pieces(ROWS[0], [40])
+    operator.past = {name: cache[:, :, :kept].copy() for name, cache in operator.past.items()}
+    feeds = {"input_ids": np.array([ROWS[0][kept:]]), "attention_mask": np.ones((1, 64), int)}
+    np.testing.assert_array_equal(operator(feeds)[0], alone[0][kept:])
+
+
 def test_one_session_runs_in_several_threads_at_once(folder, alone):
     operator = Operator(folder, threads=3)
 
@@ -102,6 +110,7 @@ GOOD |= dict.fromkeys((KEYS, VALUES), cache(1, 4, 1, 32))
         ({"attention_mask": [[1]]}, "narrower than input_ids"),
         *(({"attention_mask": [[1, n, 1]]}, "other than 0 and 1") for n in (2, -1, 2**40)),
         ({"attention_mask": [[1] * 4]}, "more cached tokens than past_key_values has slots"),
+        ({"attention_mask": [[1] * 129]}, "more tokens than the model's context"),
         ({"attention_mask": np.ones((1, 2**22 + 1), int)}, "over 4,194,304 tokens"),
         *(
             ({name: cache(*shape)}, "past_key_values must be float16")
@@ -118,19 +127,29 @@ def test_a_wrong_input_is_an_error_and_the_session_goes_on(folder, wrong, messag
     np.testing.assert_array_equal(session.run(None, GOOD)[0], before)
 
 
-def test_a_shared_cache_is_not_written_past_its_end(folder):
-    session = Operator(folder, slots=2).session
+@pytest.mark.parametrize(
+    ("slots", "shared", "message"),
+    [
+        (2, (KEYS, VALUES), "(?i)shape|wider than the cache"),
+        (3, (KEYS,), "both buffers, or neither"),
+    ],
+)
+def test_a_shared_cache_that_does_not_fit_is_not_written(folder, slots, shared, message):
+    session = Operator(folder).session
     binding = session.io_binding()
     for name in ("input_ids", "attention_mask"):
         binding.bind_cpu_input(name, np.array(GOOD[name]))
     binding.bind_output("logits")
     buffers = {
-        name: ort.OrtValue.ortvalue_from_numpy(cache(1, 4, 2, 32)) for name in (KEYS, VALUES)
+        name: ort.OrtValue.ortvalue_from_numpy(cache(1, 4, slots, 32)) for name in (KEYS, VALUES)
     }
     for name, buffer in buffers.items():
         binding.bind_ortvalue_input(name, buffer)
-        binding.bind_ortvalue_output(name.replace("past_key_values", "present"), buffer)
-    with pytest.raises(RuntimeError, match=r"(?i)shape|wider than the cache"):
+        present = (
+            buffer if name in shared else ort.OrtValue.ortvalue_from_numpy(buffer.numpy().copy())
+        )
+        binding.bind_ortvalue_output(name.replace("past_key_values", "present"), present)
+    with pytest.raises(RuntimeError, match=message):
         session.run_with_iobinding(binding)
     assert not any(buffer.numpy().any() for buffer in buffers.values())
 

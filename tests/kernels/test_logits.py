@@ -15,7 +15,7 @@ from assay.runtimes.onnx.library import usable_instruction_sets
 
 import damage
 from builds import Builds, dequantized
-from own_kernels import Operator, error_of
+from own_kernels import Operator, error_of, with_long_context
 from paths import ROWS
 from tiny import FAMILY_MODELS, MODELS, oracle, write_model
 
@@ -90,8 +90,8 @@ def test_damaged_weights_are_far_past_the_tolerance(builds, fault, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["tied", "gemma2"])
-def test_no_bit_depends_on_the_threads_or_on_how_a_long_text_is_fed(builds_of, name):
-    folder = built(builds := builds_of(name), "fp16")
+def test_no_bit_depends_on_the_threads_or_on_how_a_long_text_is_fed(name):
+    folder = built(builds := with_long_context(name), "fp16")
     whole = Operator(folder).in_pieces(LONG_ROW, [600])
     assert error_of(whole, oracle(builds.source, [LONG_ROW])[0]) < MOST_ERROR["fp16"]
     # Few tokens split attention along the context, at multiples of 256.

@@ -81,6 +81,11 @@ def test_the_session_names_the_instruction_set_that_runs(builds):
         load(built(builds), instruction_set=absent)
 
 
+def test_no_other_device_is_taken(builds):
+    with pytest.raises(AssayError, match="kernels are for a CPU"):
+        load(built(builds), device="cuda")
+
+
 def test_the_folders_own_library_is_never_loaded(builds, tmp_path):
     """Not even if its manifest vouches for it."""
     with artifact.create(tmp_path / "copy", Manifest.read(built(builds))) as folder:

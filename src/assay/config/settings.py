@@ -31,7 +31,7 @@ class Sweep(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    speed_only: ClassVar[tuple[str, ...]] = ("threads", "speculate")  # these change no logit
+    speed_only: ClassVar[tuple[str, ...]] = ("threads", "speculate")  # parity ignores these
     # The runtime's own names, in lower case, for what a setting or the workflow decides, each with
     # its remedy. None if it takes no options at all.
     taken_options: ClassVar[dict[str, str] | None] = None

@@ -45,7 +45,9 @@ def processed(logits: Logits, seen: Sequence[int], options: Options) -> Logits:
 
 def highest(logits: Logits) -> np.float32:
     if not np.isfinite(found := logits.max()):
-        raise AssayError("the model's logits are not finite. Check its weights.")
+        raise AssayError(
+            "the model's logits are not finite. Check its weights, or try a variant in fp32."
+        )
     return found
 
 

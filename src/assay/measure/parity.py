@@ -65,8 +65,8 @@ class Divergence:
             )
         if not np.isfinite(actual).all():
             raise AssayError(
-                "the variant's logits are not finite. If it has fp16 activations, they "
-                "overflowed: set activations: fp32."
+                "the variant's logits are not finite. If it has fp16 activations or an fp16 cache, "
+                "they overflowed: set activations: fp32, or leave kernels out."
             )
         log_p, log_q = _log_softmax(expected), _log_softmax(actual)
         self._kl.append(max(float((np.exp(log_p) * (log_p - log_q)).sum()), 0.0))

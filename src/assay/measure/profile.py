@@ -28,6 +28,8 @@ _SAMPLE_EVERY_S = 0.005
 
 
 def profile(trial: Trial, output: Path) -> None:
+    if trial.settings.speculate:
+        raise AssayError("a profile shows steps of one token. Ask for one without speculate.")
     if obstacle := trial.obstacle():
         raise AssayError(f"{obstacle} Ask for a point that fits.")
     artifact.verify(trial.variant)

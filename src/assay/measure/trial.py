@@ -77,6 +77,13 @@ class Trial(BaseModel):
             )
         if self.settings.speculate and point.batch > 1:
             return "speculate applies to batch 1 only."
+        if self.settings.speculate and self.text:
+            length = sum(map(len, PromptLines.read(self.text / LINES).lines))
+            if length < point.sequence:
+                return (
+                    f"benchmark.prompt has {length} tokens, so a prompt of {point.sequence} would "
+                    "repeat itself, which flatters speculate."
+                )
         if self.threads > logical_cpus():
             return f"{self.threads} threads exceed the {logical_cpus()} CPUs that it may use."
         sizes = outline, point.batch, self._fed

@@ -49,6 +49,7 @@ _COLUMNS = (
     Column("device", "Device"),
     Column("hardware_number", "Hardware", str),
     Column("settings", "Settings"),
+    Column("instruction_set", "Our kernels"),
     Column("status", "Status"),
     Column("batch", "Batch", str),
     Column("sequence", "Sequence", str),
@@ -81,7 +82,14 @@ def write_page(config: Config, output: Path, failures: Failures) -> None:
         scripts += [_plotly(), _asset("labels.js"), _asset("charts.js")]
     hardware = list(dict.fromkeys(row.hardware for row in rows if row.hardware))
     numbers = {name: n for n, name in enumerate(hardware, start=1) if len(hardware) > 1}
-    cells = [row.cells() | {"hardware_number": numbers.get(row.hardware or "")} for row in rows]
+    cells = [
+        row.cells()
+        | {
+            "hardware_number": numbers.get(row.hardware or ""),
+            "instruction_set": row.instruction_set,
+        }
+        for row in rows
+    ]
     page = _render(
         config=config,
         advice=advice,

@@ -229,7 +229,7 @@ class Advice:
 
 
 def advise(contest: Contest) -> Advice:
-    apart = _speculation_notes(contest)
+    apart = speculation_notes(contest)
     if not contest.contenders:
         none = f"No variant was timed{' without speculate' * bool(apart)}, so there is no answer."
         return Advice(contest, "", [], [none, *apart])
@@ -354,7 +354,7 @@ def _notes(contest: Contest) -> list[str]:
     return notes
 
 
-def _speculation_notes(contest: Contest) -> list[str]:
+def speculation_notes(contest: Contest) -> list[str]:
     """Each row's rate at the first point that it ran."""
     rates: dict[str, str] = {}
     for row in contest.speculating:

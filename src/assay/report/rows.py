@@ -88,6 +88,12 @@ class ResultRow:
         """Then its speed depends on the text, so it is compared with no other row's."""
         return "speculate-true" in self.settings.split("+")
 
+    @property
+    def instruction_set(self) -> str | None:
+        """With our kernels, the one that ran."""
+        pairs = (pair.partition("=") for pair in self.runtime_settings.split())
+        return next((value for name, _, value in pairs if name == "instruction_set"), None)
+
     def cells(self) -> dict[str, Any]:
         """By column, without the empty ones."""
         cells: dict[str, Any] = {}

@@ -4,7 +4,7 @@ import unicodedata
 
 from assay.config import Config
 from assay.report import count, divergence, number, percent
-from assay.report.ranking import Advice, Pick, advise, contests
+from assay.report.ranking import Advice, Pick, advise, contests, speculation_notes
 from assay.report.rows import Failures, RowProblem, problems, report_rows, tally, unanswered
 
 
@@ -31,7 +31,9 @@ def _lines(found: Advice, faults: list[RowProblem]) -> list[str]:
     for pick in found.picks:
         lines.append(f"  {pick.title}: {pick.winner.name} ({_figures(pick)})")
         lines += [f"    {tie}" for tie in pick.ties]
-    if not found.picks:
+    if found.picks:
+        lines += [f"  {note}" for note in speculation_notes(contest)]
+    else:
         lines += [f"  {note}" for note in found.notes]
         lines += [f"  {f.name}: {f.reason}" for f in faults if (f.model, f.device) == place][:1]
     return lines

@@ -119,6 +119,8 @@ class OnnxVariant(GraphVariant):
             "activations": self.activations == "fp16",
         }
         self.refuse(filter(others.get, others), "it is for ONNX Runtime's own kernels")
+        if any(self.settings.cuda_graph or ()):
+            raise KeyProblem("settings.cuda_graph", "these kernels are for a CPU. Leave it out.")
 
 
 class OnnxRuntime(GraphRuntime):

@@ -49,7 +49,9 @@ _FILES = """\
 _KERNELS = """\
 The graphs run on llm-assay's CPU kernels. `{library}` holds them, compiled for {machine}.
 ONNX Runtime GenAI loads that file by itself. With plain ONNX Runtime, pass it to the session
-options' `register_custom_ops_library`. `assay` never loads it, and uses its own copy."""
+options' `register_custom_ops_library`. `assay` never loads it, and uses its own copy.
+All layers share one key and one value tensor. Where past and present share a buffer, its keys have
+a layout of their own: forget tokens by narrowing the mask, and never by cutting the buffer."""
 _SHARDS = """\
 Each of {ranks} ranks has its own files. Those of the first are `rank0.model.onnx`,
 `rank0.model_last_logits.onnx` and `rank0.model.onnx.data`. They run together, in an ONNX Runtime

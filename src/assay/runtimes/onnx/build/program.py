@@ -76,8 +76,8 @@ def write_program(checkpoint: Checkpoint, file: BinaryIO) -> NDArray[np.int64]:
     steps = [*ops.steps, Step(Kind.LOGITS, input=logits, width=logits.width)]
     file.write(bytes(_LINE))  # the kernels load whole vectors
     sizes = _place(steps), model.vocabulary, len(model.layers), model.kv_heads, model.head_dim
-    packed = struct.pack("<6q", FORMAT, *sizes) + b"".join(step.packed() for step in steps)
-    return np.frombuffer(packed, np.int64)
+    header = struct.pack("<7q", FORMAT, *sizes, model.context)
+    return np.frombuffer(header + b"".join(step.packed() for step in steps), np.int64)
 
 
 def _place(steps: list[Step]) -> int:

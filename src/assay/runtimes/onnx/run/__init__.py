@@ -33,8 +33,11 @@ _NODE = "_kernel_time"  # ends the name of a node's event in a profile
 
 
 def open_session(folder: Path, settings: SessionSettings) -> Session:
-    require_device(settings.device)
     manifest = interface.GraphVariantManifest.read(folder)
+    has_own_kernels = getattr(manifest.settings, "kernels", None)
+    if has_own_kernels and settings.device != "cpu":
+        raise AssayError("llm-assay's kernels are for a CPU. Use cpu, or another variant.")
+    require_device(settings.device)
     cache = (manifest.graph or manifest).cache or "shared"
     is_on_cuda = kind_of(settings.device) == "cuda"
     if settings.chosen.cuda_graph and not (is_on_cuda and cache == "shared"):
@@ -43,7 +46,7 @@ def open_session(folder: Path, settings: SessionSettings) -> Session:
         raise AssayError("a CUDA graph takes one token, and speculate several. Leave one out.")
     if ranks := getattr(manifest.settings, "tensor_parallel", None):
         return TensorParallelSession(folder, settings, ranks)
-    if getattr(manifest.settings, "kernels", None):
+    if has_own_kernels:
         return KernelSession(folder, settings)
     kinds = {"growing": GrowingCacheSession, "rolling": StaticSession}
     return kinds.get(cache, DeviceSession if is_on_cuda else SharedCacheSession)(folder, settings)
