@@ -23,7 +23,6 @@ PEER_ARTIFACTS: dict[str, tuple[str, dict[str, Any]]] = {
     "genai-int4": ("ort_genai", {}),
     "genai-k-quant": ("ort_genai", {"algo_config": "k_quant_last"}),
     "genai-block128": ("ort_genai", {"block_size": "128"}),
-    "nncf-int4": ("ov_genai", {"flags": []}),
     "nncf-leanest": ("ov_genai", {"flags": ["--sym", "--all-layers"]}),
     "q4_0": ("llama", {"kind": "Q4_0"}),
     "q4_k_m": ("llama", {"kind": "Q4_K_M"}),
@@ -83,7 +82,6 @@ ENTRIES = {entry.name: entry for entry in (
     Entry("onnx", "llm-assay's stock graph", "ours", "onnx-fast"),
     Entry("genai-int4", "ORT GenAI, int4", "ort_genai", "genai-int4", _CHUNKED),
     Entry("genai-block128", "ORT GenAI, int4, block 128", "ort_genai", "genai-block128", _CHUNKED),
-    Entry("nncf", "OpenVINO GenAI, NNCF int4", "ov_genai", "nncf-int4", _PAGED),
     Entry("nncf-leanest", _LEANEST, "ov_genai", "nncf-leanest", _PAGED),
     Entry("nncf-leanest-fp32", f"{_LEANEST}, fp32 hint", "ov_genai", "nncf-leanest", _PAGED_FP32),
     Entry("nncf-leanest-sdpa", f"{_LEANEST}, fp32 hint, SDPA", "ov_genai", "nncf-leanest",
@@ -162,7 +160,7 @@ class Heat:
 
 _ALL_WAYS = ("kernels", "kernels-in-genai", "onnx", "genai-int4", "genai-block128")
 # At the slow points, each library has only the weights that are its fastest at the others.
-_LEAN = tuple(name for name in PEERS if name not in ("genai-int4", "nncf"))
+_LEAN = tuple(name for name in PEERS if name != "genai-int4")
 HEATS = {
     "short": Heat(1, 128, (DECODE,), _ALL_WAYS),
     "long": Heat(1, 512, (FIRST,), ("kernels", "onnx")),

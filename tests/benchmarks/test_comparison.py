@@ -44,13 +44,13 @@ def test_only_an_artifact_that_is_no_larger_counts_against_a_peer():
 
 
 def test_a_rival_leaves_only_when_it_is_clearly_slower_on_every_clock():
-    heat = Heat(1, 8, (DECODE, FIRST), rivals=("q4_0", "nncf", "genai-int4", "q4_0-plain"))
-    times = {"kernels": (9, 9), "q4_0": (1, 9), "nncf": (9, 1), "genai-int4": (2, 2)}
+    heat = Heat(1, 8, (DECODE, FIRST), rivals=("q4_0", "onnx", "genai-int4", "q4_0-plain"))
+    times = {"kernels": (9, 9), "q4_0": (1, 9), "onnx": (9, 1), "genai-int4": (2, 2)}
     times["q4_0-plain"] = 1.5, 9
     turns = {name: dict(zip(heat.clocks, own, strict=True)) for name, own in times.items()}
     assert heats.still_in(heat, []) == list(times)
-    assert heats.still_in(heat, [turns]) == ["kernels", "q4_0", "nncf", "q4_0-plain"]
-    assert heats.still_in(heat, [turns] * 2) == ["kernels", "q4_0", "nncf"]
+    assert heats.still_in(heat, [turns]) == ["kernels", "q4_0", "onnx", "q4_0-plain"]
+    assert heats.still_in(heat, [turns] * 2) == ["kernels", "q4_0", "onnx"]
 
 
 def test_every_entry_is_timed_and_scored():
