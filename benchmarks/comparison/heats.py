@@ -22,6 +22,7 @@ _ORDINARY_TOKENS = (100, 40_000)  # GenAI would take a padding token in a prompt
 _KEPT = ("first_token_s", "decode_s", "peak_memory_mb", "load_s")
 _ROUNDS, _SECONDS = range(3, 16), 40  # past the least number of rounds, it stops after so long
 # A rival leaves if its best round is this much slower than another's: after one round, and later.
+# Once the time is up, only the fastest stay. The rounds of those who left still count against us.
 _MARGINS = (1.6, 1.3)
 _WARM_UP_TOKENS = 128
 
@@ -41,7 +42,7 @@ def run_heat(model: str, name: str, output: Path, log: Path) -> None:
         end = time.monotonic() + _SECONDS
         while len(rounds) < _ROUNDS[0] or (len(rounds) < _ROUNDS[-1] and time.monotonic() < end):
             # New prompts in each round, so that no engine can answer from a cache.
-            prompts, names = _prompts(heat, random), still_in(heat, rounds)
+            prompts, names = _prompts(heat, random), still_in(heat, rounds, time.monotonic() > end)
             with _other_programs(usable_cores() * heat.is_busy):
                 order = names[:: -1 if len(rounds) % 2 else 1]
                 answers = {n: _generate(workers[n], prompts, heat.new_tokens) for n in order}
@@ -53,14 +54,14 @@ def run_heat(model: str, name: str, output: Path, log: Path) -> None:
     )
 
 
-def still_in(heat: Heat, rounds: list[Turns]) -> list[str]:
+def still_in(heat: Heat, rounds: list[Turns], is_late: bool = False) -> list[str]:
     """The entries of the next round."""
     if not rounds:
         return [entry.name for entry in heat.entries]
-    close = set(heat.kept)
+    close, margin = set(heat.kept), 1 if is_late else _MARGINS[len(rounds) > 1]
     for clock in heat.clocks:
         best = {n: min(turns[n][clock] for turns in rounds if n in turns) for n in heat.rivals}
-        close |= {n for n in best if best[n] < _MARGINS[len(rounds) > 1] * min(best.values())}
+        close |= {n for n in best if best[n] <= margin * min(best.values())}
     return [entry.name for entry in heat.entries if entry.name in close]
 
 

@@ -51,6 +51,7 @@ def test_a_rival_leaves_only_when_it_is_clearly_slower_on_every_clock():
     assert heats.still_in(heat, []) == list(times)
     assert heats.still_in(heat, [turns]) == ["kernels", "q4_0", "onnx", "q4_0-plain"]
     assert heats.still_in(heat, [turns] * 2) == ["kernels", "q4_0", "onnx"]
+    assert heats.still_in(heat, [turns], is_late=True) == ["kernels", "q4_0", "onnx"]
 
 
 def test_every_entry_is_timed_and_scored():
