@@ -15,7 +15,7 @@ struct CopiedCache {
     void fill(Half *present, const Half *past) const {
         const Size kept = past_room * head_dim, all = room * head_dim;
         for (Size head = 0; head < heads; head++) {
-            if (kept) std::memcpy(present + head * all, past + head * kept, kept * sizeof(Half));
+            if (past) std::memcpy(present + head * all, past + head * kept, kept * sizeof(Half));
             std::memset(present + head * all + kept, 0, (all - kept) * sizeof(Half));
         }
     }

@@ -20,7 +20,7 @@ PROBE = "bandwidth"
 
 _ORDINARY_TOKENS = (100, 40_000)  # GenAI would take a padding token in a prompt for padding
 _KEPT = ("first_token_s", "decode_s", "peak_memory_mb", "load_s")
-_ROUNDS, _SECONDS = range(3, 16), 40  # past the least number of rounds, it stops after so long
+_ROUNDS, _SECONDS = range(3, 16), 25  # past the least number of rounds, it stops after so long
 # A rival leaves if its best round is this much slower than another's: after one round, and later.
 # Once the time is up, only the fastest stay. The rounds of those who left still count against us.
 _MARGINS = (1.6, 1.3)
