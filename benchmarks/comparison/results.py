@@ -36,6 +36,8 @@ class Estimate:
         return cls(median(ordered), ordered[outside], ordered[-1 - outside])
 
     def __format__(self, style: str) -> str:
+        if self.low == self.high:  # one sample has no interval
+            return f"{self.middle:{style}}"
         return f"{self.middle:{style}} ({self.low:{style}}–{self.high:{style}})"  # noqa: RUF001
 
 
