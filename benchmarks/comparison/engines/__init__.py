@@ -24,4 +24,3 @@ class Generated:
     first_token_s: float  # from token ids in to the first token chosen
     decode_s: float  # all the tokens after the first
     tokens: Rows
-    native_s: float | None = None  # the part of `decode_s` that is not Python's, if it is known

@@ -28,11 +28,11 @@ class Engine:
         steps = generate(self._session, prompts)
         start = time.perf_counter()
         columns = [next(steps)]
-        first, native = time.perf_counter(), self._session.native_s
+        first = time.perf_counter()
         columns += [next(steps) for _ in range(new_tokens - 1)]
         end = time.perf_counter()
         rows = list(map(list, zip(*columns, strict=True)))
-        return Generated(first - start, end - first, rows, self._session.native_s - native)
+        return Generated(first - start, end - first, rows)
 
     def logits(self, row: list[int]) -> Any:
         self._session.reset()

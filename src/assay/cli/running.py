@@ -151,7 +151,8 @@ def _write(model: str | None) -> None:
 _MODEL = re.compile(r"(?<=^models:\n)  \S+ \S+", re.MULTILINE)
 _LENGTHS = re.compile(r"(?<=length: )\d+|(?<=context: )\d+")
 _SEQUENCES = re.compile(r"(?<=sequence: )\[.*\]")
-_FUSED = re.compile(r"\{runtime: onnxruntime(?![^{}]*kernels)[^{}]*(?=\})")  # nor static
+# It passes over a variant with our kernels, and a static one, which has braces within.
+_FUSED = re.compile(r"\{runtime: onnxruntime(?![^{}]*kernels)[^{}]*(?=\})")
 _NEW_TOKENS = 32
 
 
