@@ -79,6 +79,10 @@ def _parser() -> argparse.ArgumentParser:
     clean.add_argument("--configfile", nargs="+", metavar="FILE", help="in place of config.yaml")
     clean.add_argument("-d", "--directory", default=".", metavar="DIR", help="that has results/")
 
+    compare = command("compare", "comparing:compare", "show what moved between two runs")
+    compare.add_argument("old", metavar="OLD", help="a table, or a folder in results/history")
+    compare.add_argument("new", metavar="NEW", help="the same; exits with 1 if it is worse")
+
     generate = command("generate", "generating:generate", "answer a prompt, or a file of prompts")
     _add_shared(generate)
     add = generate.add_argument

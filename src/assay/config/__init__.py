@@ -6,10 +6,20 @@ The keys' names are public; docs/configuration.md is the reference.
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, create_model, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    create_model,
+    model_serializer,
+    model_validator,
+)
 
 from assay.config.base import KeyProblem, Name, Section, suggest
+from assay.config.candidates import candidates
 from assay.config.devices import Device, kind_of
+from assay.config.goal import Column, Goal, columns_with
 from assay.config.registry import methods, runtimes
 from assay.config.sections import (
     AnswersSection,
@@ -21,6 +31,7 @@ from assay.config.sections import (
     Point,
 )
 from assay.config.settings import Settings, Sweep
+from assay.config.tasks import TaskSection
 from assay.config.variant import (
     BITS,
     DEFAULT_LIMITS,
@@ -36,6 +47,7 @@ __all__ = [
     "BITS",
     "GROUP_SIZES",
     "Config",
+    "Goal",
     "Limits",
     "ModelEntry",
     "ParitySection",
@@ -47,27 +59,94 @@ __all__ = [
 ]
 
 MOST_ROWS = 100_000
+_TAKEN_NAMES = ("logs", "history", "best.json", "search.yaml")  # within results/
 
 
 def _as_model(value: Any) -> Any:
     return {"source": value} if isinstance(value, str) else value
 
 
+def _section(data: dict[Any, Any], name: str) -> Any:
+    """As typed."""
+    return next((value for key, value in data.items() if str(key).lower() == name), None) or {}
+
+
 class Config(Section):
     """The config of an llm-assay workflow."""
 
     models: dict[Name, Annotated[ModelEntry, BeforeValidator(_as_model, str | ModelEntry)]]
-    variants: dict[Name, SerializeAsAny[Variant]]
+    variants: dict[Name, SerializeAsAny[Variant]] = Field(default_factory=dict)
+    """With a goal and no variants, the workflow searches for them."""
+    tasks: dict[Name, TaskSection] = Field(default_factory=dict)
+    goal: Goal | None = None
     calibration: CalibrationSection = CalibrationSection()
     parity: ParitySection = ParitySection()
     benchmark: BenchmarkSection = BenchmarkSection()
     answers: AnswersSection = AnswersSection()
     cluster: ClusterSection = ClusterSection()
 
+    _cores: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _timed_at_the_goal(cls, data: Any) -> Any:
+        """The goal's point is the benchmark's too, but for the keys that the benchmark sets."""
+        if not isinstance(data, dict):
+            return data
+        try:
+            at = Goal.model_validate(_section(data, "goal")).at.model_dump(exclude_none=True)
+        except ValueError:  # which the field will report
+            return data
+        if not at or not isinstance(grid := _section(data, "benchmark"), dict):
+            return data
+        given = {str(key).lower() for key, value in grid.items() if value is not None}
+        grid = {key: value for key, value in grid.items() if value is not None}
+        others = {key: value for key, value in data.items() if str(key).lower() != "benchmark"}
+        return others | {"benchmark": grid | {k: v for k, v in at.items() if k not in given}}
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if k != "variants" or not self.is_searched}
+
+    @model_validator(mode="after")
+    def _with_candidates(self) -> Self:
+        if self.is_searched:
+            if self.goal is None:
+                raise KeyProblem(
+                    "variants", "this key is required. Add it, or a goal to search for."
+                )
+            if len(self.benchmark.devices) > 1:
+                raise KeyProblem("benchmark.devices", "a search is for one device. Keep one.")
+            self.variants.update(candidates(self.benchmark.devices[0]))
+        return self
+
+    @model_validator(mode="after")
+    def _aimed_at_columns(self) -> Self:
+        for key, typed, bound in (
+            ("best", self.aim.best, None),
+            *((f"require.{name}", name, bound) for name, bound in self.aim.require.items()),
+        ):
+            known = {name.lower(): one for name, one in columns_with(self.tasks).items()}
+            if typed not in known:
+                raise KeyProblem(
+                    f"goal.{key}", f"{typed:.80} is not measured. {suggest(typed, known)}"
+                )
+            column = known[typed]
+            if (
+                bound is not None
+                and column.is_fraction
+                and (bound > 1 or (bound == 1 and not column.is_higher_better))
+            ):
+                raise KeyProblem(
+                    f"goal.{key}", f"it is a fraction. For {bound:g}%, write {bound / 100:g}."
+                )
+        return self
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for section, names in (("models", self.models), ("variants", self.variants)):
-            if not names:
+        sections = {"models": self.models, "variants": self.variants, "tasks": self.tasks}
+        for section, names in sections.items():
+            if not names and section != "tasks":
                 raise KeyProblem(section, "this section is empty. Name at least one.")
             seen: dict[str, str] = {}
             for name in names:
@@ -78,7 +157,7 @@ class Config(Section):
                         "share a folder on some disks. Rename one.",
                     )
         for name in self.models:
-            if name.lower() == "logs" or name.lower().startswith(("report.", "summary.")):
+            if name.lower() in _TAKEN_NAMES or name.lower().startswith(("report.", "summary.")):
                 raise KeyProblem(f"models.{name}", "results/ uses this name. Choose another.")
             if (reference := self.reference_of(name)) not in self.models:
                 raise KeyProblem(
@@ -137,6 +216,41 @@ class Config(Section):
         return self
 
     @property
+    def is_searched(self) -> bool:
+        """If so, `variants` holds all the candidates."""
+        return "variants" not in self.model_fields_set
+
+    @property
+    def aim(self) -> Goal:
+        """The goal, or the usual one."""
+        return self.goal or Goal()
+
+    def column(self, typed: str) -> tuple[str, Column]:
+        """One that the goal names, with the letter case that the tables give it."""
+        return next(pair for pair in columns_with(self.tasks).items() if pair[0].lower() == typed)
+
+    def goal_point(self, device: str) -> Point:
+        grid, at = self.benchmark, self.aim.at
+        return Point(
+            device=device,
+            batch=at.batch or min(grid.batch),
+            sequence=at.sequence or min(grid.sequence),
+            new_tokens=at.new_tokens or grid.new_tokens,
+            warmup=grid.warmup,
+            runs=grid.runs,
+        )
+
+    @property
+    def cores(self) -> int | None:
+        """Those that this run gives a timed job. None on a cluster, and outside a run."""
+        return self._cores
+
+    def on_cores(self, cores: int | None) -> Self:
+        config = self.model_copy()
+        config._cores = cores
+        return config
+
+    @property
     def texts(self) -> dict[str, CalibrationSection | ParitySection]:
         return {"calibration": self.calibration, "parity": self.parity}
 
@@ -190,7 +304,7 @@ def json_schema() -> dict[str, Any]:
         "Config",
         __base__=Config,
         __doc__=Config.__doc__,
-        variants=dict[Name, variant],  # type: ignore[valid-type]
+        variants=(dict[Name, variant], {}),  # type: ignore[valid-type]
     )
     return config.model_json_schema()
 

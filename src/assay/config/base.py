@@ -159,6 +159,7 @@ AnyCase = BeforeValidator(_lower)
 Name = Annotated[str, AfterValidator(_folder_name)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_booleans)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_booleans)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_booleans)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no_booleans)]
 Fraction = Annotated[Amount, Field(le=1)]
 Several = Annotated[tuple[Item, ...], BeforeValidator(listed), AfterValidator(_distinct)]

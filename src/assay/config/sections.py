@@ -176,7 +176,8 @@ class BenchmarkSection(Section):
     new_tokens: Annotated[Whole, Field(ge=2)] = 32
     warmup: Whole = 1
     """Untimed runs before the timed ones."""
-    runs: Count = 5
+    runs: Count | None = None
+    """Timed runs. If left out, as many as make the figures steady, within a time budget."""
 
 
 class ClusterSection(Section):
@@ -196,4 +197,4 @@ class Point(Section):
     sequence: int
     new_tokens: int
     warmup: int
-    runs: int
+    runs: int | None  # None for as many as it takes

@@ -8,13 +8,14 @@ from assay import layout
 from assay.config import Config
 from assay.config.settings import DEFAULT
 from assay.errors import AssayError, describe
-from assay.pipeline import Stage, store
+from assay.pipeline import Stage, display, history, store
 from assay.pipeline.plan import Plan
 from assay.pipeline.stages.tables import Summary
 from assay.pipeline.worker import failure_in
 from assay.records import FailedRecord
 from assay.report.grid import subjects
-from assay.report.rows import Failures, summary_rows
+from assay.report.rows import summary_rows
+from assay.report.stored import Failures
 from assay.report.terminal import short_version
 
 
@@ -22,6 +23,7 @@ def conclude(
     config: Config, wanted: list[Stage], unfinished: list[Stage], failed: list[tuple[Stage, str]]
 ) -> None:
     """Raises if a row that was asked for is missing, out of date or over a limit."""
+    display.close()
     blame = _Blame(unfinished, failed)
     failures = {path: why for job in wanted if (why := blame(job)) for path in job.products}
     outputs = {job.output for job in wanted}
@@ -33,6 +35,7 @@ def conclude(
             store.make_room(table)
             table.write(failures)
             store.commit(table, None)
+        history.keep([path for table in tables for path in table.products])
     except OSError as error:
         problems.append(f"The tables were not written: {describe(error)}")
         raise AssayError("\n".join(["", *problems])) from None

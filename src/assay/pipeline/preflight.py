@@ -23,6 +23,7 @@ from assay.model import abilities_of, check_config, foreseen, guessed_widths, re
 from assay.model.architecture import Architecture
 from assay.model.configuration import read_architecture
 from assay.model.outline import Abilities, check_widths, is_odd, odd_width
+from assay.pipeline.stages.tasks import check_tasks
 from assay.records import SourceManifest
 from assay.runtimes import Runtime, runtime_named
 from assay.sources.documents import parse_address, read_documents, report_prompts
@@ -54,6 +55,7 @@ def check_local(config: Config, where: str) -> None:
     """Everything that needs no network. `where` names the config in a message."""
     refuse_inputs_in_results(config, where)
     check_texts(config, where)
+    check_tasks(config, where)
     references = {model.reference for model in config.models.values()}
     for name, model in config.models.items():
         with at(where, f"models.{name}"):
@@ -251,21 +253,28 @@ def _check_models(config: Config, folders: Mapping[str, Path], where: str) -> No
     for name, folder in folders.items():
         with at(where, f"models.{name}"):
             check_config(folder)
-            packing, can, model = read_packing(folder), abilities_of(folder), foreseen(folder)
+            read_packing(folder)
+            model = foreseen(folder)
         if reference := config.models[name].reference:
             with at(where, f"models.{name}.reference"):
                 _check_reference(name, reference, folders)
-        for key, variant in config.variants_of(name).items():
+        # A search leaves out the candidates that do not suit the model.
+        for key, variant in {} if config.is_searched else config.variants_of(name).items():
             with at(where, f"variants.{key}"):
-                if packing:
-                    _check_packed(variant, name, packing)
-                _check_abilities(variant, name, can)
-                if model:
-                    _check_architecture(variant, name, model)
-                else:  # its jobs check what depends on the sizes that are not known yet
-                    _check_guessed_widths(variant, name, guessed_widths(folder))
+                check_variant(variant, name, folder)
         if model:
             _check_lengths(config, name, model.context, where)
+
+
+def check_variant(variant: Variant, name: str, folder: Path) -> None:
+    """Against the model of that name, whose config is in `folder`."""
+    if packing := read_packing(folder):
+        _check_packed(variant, name, packing)
+    _check_abilities(variant, name, abilities_of(folder))
+    if model := foreseen(folder):
+        _check_architecture(variant, name, model)
+    else:  # its jobs check what depends on the sizes that are not known yet
+        _check_guessed_widths(variant, name, guessed_widths(folder))
 
 
 def _check_reference(name: str, reference: str, folders: Mapping[str, Path]) -> None:

@@ -50,7 +50,7 @@ class Resources:
         if job.threads:
             return job.threads
         if self.largest:
-            usual = next(n for most, n in _THREADS if self._weights(job.model) < most)
+            usual = next(n for most, n in _THREADS if self.weights(job.model) < most)
             chosen = job.chosen.threads if isinstance(job, Benchmark) else None
             return int(min(chosen or usual, self.largest.cpus))
         if kind_of(job.wildcards.get("device", "cpu")) == "cuda":
@@ -85,18 +85,18 @@ class Resources:
 
     def memory_mb(self, job: Stage, attempt: int = 1) -> int:
         libraries = _LIBRARIES_MB + _CUDA_MB * (job.gpus if self.gpus(job) else 0)
-        wanted = math.ceil(libraries + _MARGIN * self._work(job).held_bytes / _MB) << (attempt - 1)
+        wanted = math.ceil(libraries + _MARGIN * self.work(job).held_bytes / _MB) << (attempt - 1)
         return int(min(wanted, self.largest.memory_mb)) if self.largest else wanted
 
     def disk_mb(self, job: Stage) -> int:
-        return math.ceil(_FILES_MB + self._work(job).written_bytes / _MB)
+        return math.ceil(_FILES_MB + self.work(job).written_bytes / _MB)
 
     def minutes(self, job: Stage, attempt: int = 1) -> int:
-        work, threads = self._work(job), self.threads(job)
+        work, threads = self.work(job), self.threads(job)
         if job.is_timed and self.largest and work.held_bytes > self.largest.memory_mb * _MB:
             work = Work()  # it will be skipped
         gain = _CUDA_GAIN if kind_of(job.device) == "cuda" else math.sqrt(max(1, threads / 4))
-        billions = self._weights(job.model) / 1e9 if any(work) else 0
+        billions = self.weights(job.model) / 1e9 if any(work) else 0
         # A group's time is the sum of its points'.
         is_quick = isinstance(job, Benchmark) and not job.chosen.compile
         start, reading = (1, 1) if is_quick else (_START, _READING)
@@ -104,12 +104,12 @@ class Resources:
             attempt - 1
         )
 
-    def _work(self, job: Stage) -> Work:
+    def work(self, job: Stage) -> Work:
         if "model" not in job.wildcards:
             return Work()
         if outline := self._outline(job.model):
             return job.work(outline)
-        weights = self._weights(job.model)  # a guess, until transformers has loaded it
+        weights = self.weights(job.model)  # a guess, until transformers has loaded it
         return Work(2 * weights, 4 * weights)
 
     def _has_gpus(self) -> bool:
@@ -129,7 +129,7 @@ class Resources:
             return read_outline(Path(layout.SOURCE.format(model=model)))
         return None
 
-    def _weights(self, model: str) -> int:
+    def weights(self, model: str) -> int:
         """0 while nothing is known of it."""
         if outline := self._outline(model):
             return outline.parameters

@@ -109,6 +109,8 @@ class Run:
             "variant": _one_of(self.config.variants),
             "recipe": _one_of(recipes(self.config)),
             "purpose": _one_of(self.config.texts),
+            "task": _one_of(self.config.tasks),
+            "round": r"[1-9][0-9]*",
             "device": devices.PATTERN,
             "settings": r"[a-z][a-z0-9_+-]*",
             **dict.fromkeys(("batch", "sequence"), r"[1-9][0-9]*"),
@@ -224,6 +226,11 @@ class Run:
                 return fork_server.run(job, Path(file.name), slot.threads, resources.tmpdir)
             python, *arguments = python_running(worker.__name__, file.name)
             return _succeeds(shlex.join(["python" if is_deployed else python, *arguments]), context)
+
+
+def current() -> Run | None:
+    """The run of this process, once its Snakefile has been read."""
+    return next(reversed(_RUNS.values()), None)
 
 
 class Rule:

@@ -4,34 +4,27 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from assay.config import Config, Limits
-from assay.config.text import with_names, without_folders
-from assay.errors import AssayError
+from assay.config.text import with_names
 from assay.records import (
     AnswersRecord,
     BenchmarkRecord,
     Conditions,
-    FailedRecord,
     Fields,
     ParityFigures,
     ParityRecord,
-    Record,
-    SkippedRecord,
     TimingFigures,
     TokenizerCheck,
     VariantManifest,
 )
 from assay.report import GridPoint, at, count, name_of, series
 from assay.report.grid import Subject, answering, points, subjects
+from assay.report.stored import Failures, Missing, Status, load
 
-Kind = TypeVar("Kind", bound=Record)
 Cell = TypeVar("Cell")
 PerPoint = Annotated[Cell, "not in the summary"]
-Status = Literal["ok", "skipped", "over_limit", "error"]
-# Why each of these files was not made. One that lies on disk is from an earlier config.
-Failures = Mapping[Path, str]
 
 _WITHHELD = "withheld"
 _GRAVEST_FIRST: dict[Status, str] = {
@@ -105,27 +98,6 @@ class ResultRow:
         """The graver status stands, with both reasons."""
         self.status = min(self.status, status, key=_rank)
         self.reason = "; ".join(dict.fromkeys(filter(None, (self.reason, reason))))
-
-
-@dataclass(frozen=True)
-class Missing:
-    """Why there is no result."""
-
-    status: Status
-    reason: str
-
-
-def load(kind: type[Kind], path: Path, failures: Failures) -> Kind | Missing:
-    """The logs keep the folders that a reason leaves out."""
-    try:
-        found = FailedRecord(error=failures[path]) if path in failures else kind.outcome(path)
-    except AssayError as error:
-        found = FailedRecord(error=str(error))
-    if isinstance(found, FailedRecord):
-        return Missing("error", without_folders(found.error))
-    if isinstance(found, SkippedRecord):
-        return Missing("skipped", without_folders(found.skipped))
-    return found
 
 
 def summary_rows(config: Config, failures: Failures) -> list[ResultRow]:

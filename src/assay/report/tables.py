@@ -7,7 +7,8 @@ from typing import get_args, get_type_hints
 from assay.artifact import write_csv
 from assay.config import Config
 from assay.records import Fields
-from assay.report.rows import Failures, ResultRow, report_rows, summary_rows
+from assay.report.rows import ResultRow, report_rows, summary_rows
+from assay.report.stored import Failures
 from assay.runtimes import runtime_named
 
 _SAME_WORK = ["model", "device", "batch", "sequence", "hardware", "threads"]

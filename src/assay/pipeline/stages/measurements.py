@@ -19,7 +19,7 @@ from assay.sources.files import is_for_tokenizer, runs_own_code
 
 _WAY = "{variant}/{device}/{settings}"
 _POINT = _WAY + "/b{batch}-s{sequence}"
-_RAGGED_ROWS, _PARITY_STEPS = 4, 200
+_RAGGED_ROWS, _PARITY_STEPS, _USUAL_RUNS = 4, 200, 5
 
 
 @cache
@@ -169,7 +169,7 @@ class Benchmark(Measurement):
             return Work()
         once = point.batch * length + point.new_tokens * STEP
         held = self.host_bytes(outline, point.batch, length)
-        return Work(held, tokens=(point.warmup + point.runs) * once)
+        return Work(held, tokens=(point.warmup + (point.runs or _USUAL_RUNS)) * once)
 
     def trial(self, slot: Slot) -> Any:
         from assay.measure.trial import Trial

@@ -11,7 +11,7 @@ from assay.pipeline import Slot, Stage, Work
 from assay.pipeline.stages.variants import OfVariant
 from assay.report.card import split_card, write_card
 from assay.report.grid import answering, points, subjects, subjects_of
-from assay.report.rows import Failures
+from assay.report.stored import Failures
 
 _GRID_KEYS = {"batch", "sequence", "prompt", "new_tokens", "warmup", "runs"}
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from importlib import import_module
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
@@ -130,6 +131,7 @@ class OnnxRuntime(GraphRuntime):
     graph_file = "model.onnx"
     exporter_environment = "optimum.yaml"
     takes_short_groups = True
+    searched = MappingProxyType({"kernels": {"kernels": "assay"}, "onnx": {}})
 
     def lacks(self, variant: OnnxVariant, can: Abilities) -> Iterator[str]:
         if variant.ranks > 1 and not can.shard:

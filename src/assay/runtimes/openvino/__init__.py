@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib import import_module
+from types import MappingProxyType
 from typing import Annotated, Literal
 
 from assay.config import BITS, Settings
@@ -122,6 +123,7 @@ class OpenVino(GraphRuntime):
     libraries = ("openvino",)
     graph_file = "openvino_model.xml"
     exporter_environment = "optimum-intel.yaml"
+    searched = MappingProxyType({"openvino": {}})
 
     def lacks(self, variant: OpenVinoVariant, can: Abilities) -> Iterator[str]:
         paged = (*(variant.settings.paged_attention or ()), *(variant.settings.static_step or ()))
