@@ -276,6 +276,7 @@ class TimingFigures(Fields):
     first_token_p90_ms: float
     first_token_spread: float
     prompt_tokens_per_s: float
+    answer_ms: float | None = None
     load_ms: float | None = None
     read_ms: float | None = None
     compile_ms: float | None = None
@@ -297,6 +298,33 @@ class BenchmarkRecord(Conditions, ModelRecord):
     point: Point
     figures: TimingFigures
     samples: list[TimedRun]
+    is_disturbed: bool = False  # other programs took of its CPUs, in every attempt
+
+
+class Entry(Fields):
+    """A contender's part in a race."""
+
+    turns: dict[int, BenchmarkRecord] = {}  # by round
+    skipped: str | None = None
+
+
+class RaceRecord(Record):
+    kind: str = "race"
+    point: Point
+    entries: dict[str, Entry]  # by model, variant, device and settings
+
+    def _shareable(self) -> dict[str, Any]:
+        return with_names(self.model_dump())
+
+
+class RoundRecord(Record):
+    """A search so far: the candidates that it has asked for, and why it left out the others."""
+
+    kind: str = "round"
+    timed: list[str] = []
+    verified: list[str] = []
+    ruled_out: dict[str, str] = {}
+    is_last: bool = False
 
 
 class ProfileManifest(Manifest, Conditions):

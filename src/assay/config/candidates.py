@@ -1,13 +1,17 @@
 """The variants that a search chooses from: each runtime's kernels, with each kind of weights."""
 
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ValidationError
 
 from assay.config.devices import kind_of
 from assay.config.registry import runtimes
 from assay.config.variant import Variant
+
+if TYPE_CHECKING:
+    from assay.config import Config
 
 
 class Weights(NamedTuple):
@@ -32,6 +36,17 @@ WEIGHTS = {
     "int4": Weights(_int4(), 1, "int4"),
     "int4-g128": Weights(_int4(group_size=128), 1.6, "int4-g128"),
 }
+
+
+def narrowed(config: "Config", names: Mapping[str, Collection[str]]) -> "Config":
+    """With only the candidates that `names` lists, each for the models that list it."""
+    models = {name: tuple(m for m, own in names.items() if name in own) for name in config.variants}
+    variants = {
+        name: variant.model_copy(update={"models": models[name]})
+        for name, variant in config.variants.items()
+        if models[name]
+    }
+    return config.model_copy(update={"variants": variants})
 
 
 def candidates(device: str) -> dict[str, Variant]:

@@ -49,6 +49,8 @@ class Trial(BaseModel):
     cores: int  # the job's, which are its threads unless the settings say otherwise
     settings: Settings = Settings()
     text: Path | None = None  # the prompts' artifact; none for synthetic prompts
+    budget_s: float = 3  # for the timed runs, unless the point says how many
+    attempts: int = 3  # at timed runs that nothing disturbs
 
     @property
     def threads(self) -> int:

@@ -6,7 +6,7 @@ it computes with inside `run`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from string import Formatter
@@ -60,6 +60,7 @@ class Stage(ABC):
     carries_notes: ClassVar[bool] = False  # whether it repeats its inputs' licences and names
     takes_users_files: ClassVar[bool] = True  # in its folder, where no consumer would read them
     is_timed: ClassVar[bool] = False
+    is_checkpoint: ClassVar[bool] = False  # whether its output decides which other jobs there are
 
     def __init_subclass__(cls) -> None:
         if "pattern" in vars(cls):
@@ -93,11 +94,18 @@ class Stage(ABC):
     def log(self) -> Path:
         return Path(layout.LOGS, self.log_pattern.format(**self.wildcards))
 
+    def check_target(self) -> None:  # noqa: B027  (most wildcards are settled by the config)
+        """Refuse an output that fits the pattern, but that the config does not have."""
+
     # What its key is made of.
 
     def inputs(self) -> dict[str, "Stage"]:
         """The jobs whose outputs it reads, each by its role."""
         return {"source": self.of(layout.SOURCE)}
+
+    def checkpoints(self) -> Iterator["Stage"]:
+        """Those that must have run, each before the next is asked for, for `inputs` to be known."""
+        return iter(())
 
     def reads(self, role: str, name: str) -> bool:
         """Whether this file or field of an input can change the output."""
@@ -173,6 +181,10 @@ class Stage(ABC):
     def threads(self) -> int | None:
         """None for as many as there are."""
         return 1
+
+    def parts(self) -> list["Stage"]:
+        """Of a job that spans models: jobs of one model each, whose work it does in turn."""
+        return []
 
     def work(self, outline: Outline) -> Work:
         """Most stages go through a model one layer or table at a time."""

@@ -46,6 +46,12 @@ class Engine:
     def deploys_with_conda(self) -> bool:
         return any(m.name == "CONDA" for m in self._workflow.deployment_settings.deployment_method)
 
+    @property
+    def cores(self) -> int | None:
+        """Of `--cores`, unless jobs go elsewhere."""
+        settings = self._workflow.resource_settings
+        return settings.cores if settings.nodes in (None, 1, settings.cores) else None
+
     def config_files(self) -> list[Path]:
         """Those of `--configfile`, which replace `config.yaml` instead of adding to it."""
         return [Path(path) for path in self._workflow.overwrite_configfiles or ["config.yaml"]]

@@ -1,36 +1,53 @@
 """The end of a run: the tables that failed jobs held back, the short answer, and the exit code."""
 
 import sys
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 from assay import layout
 from assay.config import Config
 from assay.config.settings import DEFAULT
 from assay.errors import AssayError, describe
-from assay.pipeline import Stage, display, history, store
+from assay.pipeline import Slot, Stage, display, history, store
 from assay.pipeline.plan import Plan
+from assay.pipeline.stages.race import Race
+from assay.pipeline.stages.search import tried
 from assay.pipeline.stages.tables import Summary
-from assay.pipeline.worker import failure_in
+from assay.pipeline.worker import failure_in, failure_text
 from assay.records import FailedRecord
+from assay.report.decision import decide
 from assay.report.grid import subjects
 from assay.report.rows import summary_rows
 from assay.report.stored import Failures
 from assay.report.terminal import short_version
 
+_SEARCH_STOPPED = "The search stopped there. Run again, or name the variants yourself."
+
 
 def conclude(
-    config: Config, wanted: list[Stage], unfinished: list[Stage], failed: list[tuple[Stage, str]]
+    config: Config,
+    wanted: list[Stage],
+    unfinished: list[Stage],
+    failed: list[tuple[Stage, str]],
+    cores: int | None,
 ) -> None:
-    """Raises if a row that was asked for is missing, out of date or over a limit."""
+    """Raises if a row that was asked for is missing, out of date or over a limit, or if no variant
+    meets the goal. `cores` are those that a job could have in this process's environment."""
     display.close()
     blame = _Blame(unfinished, failed)
     failures = {path: why for job in wanted if (why := blame(job)) for path in job.products}
     outputs = {job.output for job in wanted}
     problems = [f"error: {why}" for why in dict.fromkeys(failures.values())]
-    problems += _over_limit(config, outputs, failures)
+    if any(job.is_checkpoint and job.output in failures for job in wanted):
+        raise AssayError("\n".join(["", *problems, _SEARCH_STOPPED]))
+    if not config.is_searched:  # a search is bound to try some that lose too much
+        problems += _over_limit(config, outputs, failures)
+    config = tried(config)
     tables = [job for job in wanted if isinstance(job, Summary)]
     try:
+        for race in (job for job in wanted if isinstance(job, Race) and job.output in failures):
+            if cores and failed and _race_the_rest(race, failures, cores):
+                del failures[race.output]
         for table in (table for table in tables if table.output in failures):
             store.make_room(table)
             table.write(failures)
@@ -40,11 +57,33 @@ def conclude(
         problems.append(f"The tables were not written: {describe(error)}")
         raise AssayError("\n".join(["", *problems])) from None
     if Path(layout.REPORT) in outputs:
-        short, page = short_version(config, failures), Path(layout.PAGE).absolute()
-        print(f"\n{short}\nThe whole report is {page}", file=sys.stderr, flush=True)
+        decision = decide(config, failures)
+        lines = ["", short_version(config, decision, failures)]
+        lines.append(f"The whole report is {Path(layout.PAGE).absolute()}")
+        lines += [f"Run it with: {decision.winner.command}"] if decision.winner else []
+        print("\n".join(lines), file=sys.stderr, flush=True)
+        if config.goal and decision.winner is None and not decision.obstacle:
+            lacks = "; ".join(map(str, decision.nearest.lacks if decision.nearest else ()))
+            problems.append(f"error: {decision.headline} {lacks}".rstrip())
+        elif config.goal and decision.winner is None and not problems:
+            problems.append(f"error: {decision.headline}")
     if problems:
-        kept = ", ".join(sorted(str(path) for table in tables for path in table.products))
-        raise AssayError("\n".join(["", *problems, *[f"Every row is in {kept}."] * bool(kept)]))
+        rows = sorted(str(table.output) for table in tables if table.output.suffix == ".csv")
+        kept = [f"Every row is in {' and '.join(rows)}."] * bool(rows)
+        raise AssayError("\n".join(["", *problems, *kept]))
+
+
+def _race_the_rest(race: Race, failures: Failures, cores: int) -> bool:
+    """Snakemake starts no job with a failed input, yet one variant must not cost the answer."""
+    race.log.parent.mkdir(parents=True, exist_ok=True)
+    with race.log.open("a", encoding="utf-8") as log, redirect_stdout(log):
+        try:
+            race.run_without(failures, store.staging(race), Slot(cores, race.device))
+        except AssayError as error:
+            print(failure_text(error))
+            return False
+    store.commit(race, None)
+    return True
 
 
 class _Blame:

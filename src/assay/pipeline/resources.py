@@ -33,6 +33,7 @@ _MARGIN = 2.5  # over what a job is known to hold: runtimes repack weights, allo
 # Minutes. A job reads its model once, and then computes. Both are for a billion weights.
 _START, _READING, _TOKEN = 5, 5, 0.001
 _CUDA_GAIN = 100
+_TURNS = 4  # of each contender in a race, whose later rounds have a time budget
 # On a cluster, whose nodes the submit host says nothing of: up to so many weights, so many threads.
 _THREADS = ((1e9, 4), (4e9, 8), (math.inf, 16))
 
@@ -49,7 +50,9 @@ class Resources:
     def threads(self, job: Stage) -> int:
         if job.threads:
             return job.threads
-        if self.largest:
+        if self.largest and (parts := job.parts()):
+            return max(map(self.threads, parts))
+        if self.largest and "model" in job.wildcards:
             usual = next(n for most, n in _THREADS if self.weights(job.model) < most)
             chosen = job.chosen.threads if isinstance(job, Benchmark) else None
             return int(min(chosen or usual, self.largest.cpus))
@@ -92,6 +95,8 @@ class Resources:
         return math.ceil(_FILES_MB + self.work(job).written_bytes / _MB)
 
     def minutes(self, job: Stage, attempt: int = 1) -> int:
+        if parts := job.parts():
+            return sum(self.minutes(part, attempt) for part in parts) * _TURNS
         work, threads = self.work(job), self.threads(job)
         if job.is_timed and self.largest and work.held_bytes > self.largest.memory_mb * _MB:
             work = Work()  # it will be skipped
@@ -105,6 +110,8 @@ class Resources:
         )
 
     def work(self, job: Stage) -> Work:
+        if parts := list(map(self.work, job.parts())):
+            return Work(max(one.held_bytes for one in parts), 0, sum(one.tokens for one in parts))
         if "model" not in job.wildcards:
             return Work()
         if outline := self._outline(job.model):

@@ -21,14 +21,16 @@ from assay.config import Config, devices
 from assay.config.loading import load_config, origin
 from assay.errors import AssayError, describe, redact
 from assay.gpus import visible
+from assay.measure.machine import usable_cores
 from assay.pipeline import STAGES, Slot, Stage, adopt, fork_server, preflight, store, worker
 from assay.pipeline.engine import Engine
 from assay.pipeline.lock import lock_folder
 from assay.pipeline.outcome import conclude
 from assay.pipeline.plan import Plan, stamp_now
+from assay.pipeline.preview import Preview
 from assay.pipeline.resources import Resources
 from assay.pipeline.slurm import Node, largest_node
-from assay.pipeline.stages.measurements import Measurement
+from assay.pipeline.stages.measurements import Benchmark, Measurement
 from assay.pipeline.stages.weights import OutsideTool, recipes
 from assay.processes import python_running
 from assay.progress import WARNING
@@ -97,7 +99,9 @@ class Run:
         preflight.check_local(self.config, self._where)
         if engine.deploys_with_conda:
             preflight.check_conda()
-        self.resources = Resources(self.config)
+        if engine.cores and not engine.is_in_a_job:
+            self.config = self.config.on_cores(min(engine.cores, usable_cores()))
+        self.resources, self._preview = Resources(self.config), Preview(self.config)
         if engine.is_in_a_job:
             self.resources.largest = pinned.largest if pinned else Node()
 
@@ -116,12 +120,22 @@ class Run:
             **dict.fromkeys(("batch", "sequence"), r"[1-9][0-9]*"),
         }
 
-    def rules(self) -> list["Rule"]:
+    def rules(self, checkpoints: Any) -> list["Rule"]:
+        """`checkpoints` is Snakemake's."""
         return [
-            Rule(self, stage, name, {key: _one_of(values) for key, values in only.items()})
+            Rule(
+                self,
+                checkpoints,
+                stage,
+                name,
+                {key: _one_of(values) for key, values in only.items()},
+            )
             for stage in STAGES.values()
             for name, only in stage.rules(self.config).items()
         ]
+
+    def priority(self, job: Stage) -> int:
+        return int(job.output in self._preview.needed)
 
     # Before and after the jobs.
 
@@ -160,12 +174,15 @@ class Run:
             )
             preflight.check_data_sets(config, each("purpose", layout.TEXTS), where)
             RunSettings(config=config, largest=self.resources.largest, forced=self._forced).pin()
+        self._preview.expect(due)
 
     def _finish(self) -> None:
         fork_server.stop()
         engine = self.engine
+        is_here = not (engine.is_on_cluster or engine.deploys_with_conda)
         with without_traceback():
-            conclude(self.config, engine.wanted(), engine.unfinished(), list(engine.failed()))
+            jobs = engine.wanted(), engine.unfinished(), list(engine.failed())
+            conclude(self.config, *jobs, self.config.cores if is_here else None)
 
     # A job.
 
@@ -187,6 +204,8 @@ class Run:
         for line in log.read_text("utf-8", "replace").splitlines():
             if line.startswith(WARNING):
                 print(line, file=sys.stderr, flush=True)
+        if table := self._preview.after(job):
+            print(table, file=sys.stderr, flush=True)
 
     def _reuse(self, job: Stage, log: Path) -> bool:
         made = job.consumer if isinstance(job, OutsideTool) else job
@@ -236,11 +255,15 @@ def current() -> Run | None:
 class Rule:
     """A stage in the terms of a Snakemake rule."""
 
-    def __init__(self, run: Run, stage: type[Stage], name: str, only: dict[str, str]) -> None:
+    def __init__(
+        self, run: Run, checkpoints: Any, stage: type[Stage], name: str, only: dict[str, str]
+    ) -> None:
+        self._checkpoints = checkpoints
         self._run, self.stage, self.name, self.wildcards = run, stage, name, only
         self.is_local = stage.stays_on_submit_host(run.config)
         self.log = f"{layout.LOGS}/{stage.log_pattern}"
-        self.group = self._group if stage.is_timed and stage.form == "record" else None
+        self.group = self._group if stage is Benchmark else None
+        self.priority = self._asking(run.priority)
         self.outputs = {
             "folder": [directory(stage.pattern), f"{stage.pattern}/{MANIFEST}"],
             "temporary": [temp(directory(stage.pattern))],
@@ -257,8 +280,11 @@ class Rule:
         } | ({"slurm_extra": "--exclusive"} if stage.is_timed else {})
 
     def inputs(self, wildcards: Any) -> list[Any]:
+        job = self._job(wildcards)
+        for one in () if self._run.engine.is_in_a_job else job.checkpoints():
+            getattr(self._checkpoints, one.name).get(**one.wildcards)  # raises until it has run
         with without_traceback():
-            (job := self._job(wildcards)).settings()  # which refuses a target's unknown settings
+            job.check_target()
         return [ancient(str(one.products[-1])) for one in job.inputs().values()]
 
     def _group(self, wildcards: Any) -> str:

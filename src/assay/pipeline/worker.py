@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from assay import layout
 from assay.config import Config
 from assay.config.text import without_folders
 from assay.errors import AssayError, KilledError, describe, is_disk_full, redact
@@ -119,7 +120,7 @@ def _gpus(job: Stage, order: Order) -> AbstractContextManager[object]:
 
 def _can_fail_alone(job: Stage, order: Order, error: Exception) -> bool:
     """Snakemake fails a cluster's whole group for one job. That is right if memory ran out."""
-    is_grouped = order.is_submitted and job.is_timed and job.form == "record"
+    is_grouped = order.is_submitted and job.pattern == layout.BENCHMARK
     return is_grouped and not (isinstance(error, KilledError) or is_disk_full(error))
 
 

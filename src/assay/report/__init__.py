@@ -22,6 +22,13 @@ def divergence(value: float) -> str:
     return number(value) if value >= 1e-3 else f"{value:.1e}".replace("e-0", "e-")
 
 
+def figure(column: str, value: float) -> str:
+    """As suits its column."""
+    if column.startswith("kl_") or column == "path_kl":
+        return divergence(value)
+    return f"{value:.0f}" if column.endswith("_changed") else number(value)
+
+
 def limit(value: float) -> str:
     return f"{value:g}".replace("e-0", "e-")
 

@@ -23,6 +23,10 @@ class Subject:
         return vars(self) | {"settings": self.settings.id}
 
     @property
+    def id(self) -> str:
+        return "/".join(self.names.values())
+
+    @property
     def manifest(self) -> Path:
         return Path(layout.VARIANT.format(**self.names), MANIFEST)
 
@@ -58,6 +62,10 @@ def answering(config: Config) -> list[Subject]:
     for subject in subjects(config) if config.answers.prompts else ():
         first.setdefault((subject.model, subject.variant), subject)
     return list(first.values())
+
+
+def racing_devices(config: Config) -> list[str]:
+    return list(dict.fromkeys(one.device for one in subjects(config)))
 
 
 def points(config: Config) -> list[tuple[int, int]]:

@@ -1,20 +1,20 @@
-"""Which rows may be ranked against each other, which wins, and that verdict in plain words."""
+"""Which of the grid's rows may be ranked against each other, their frontier, and its upsets."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from assay.config import Config
 from assay.config.settings import DEFAULT
+from assay.measure.noise import DRIFT, MARGIN
 from assay.records import ParityFigures, ParityRecord, TimingFigures
-from assay.report import KL_FLOOR, GridPoint, at, count, divergence, limit, name_of, percent, series
+from assay.report import KL_FLOOR, GridPoint, at, count, name_of, number, series
+from assay.report.decision import Decision
 from assay.report.grid import subjects
-from assay.report.rows import Failures, Missing, ResultRow, load
-from assay.runtimes import runtime_named
+from assay.report.rows import ResultRow
+from assay.report.stored import Failures, Missing, load
 
-MARGIN = 0.05  # drift between points, which the spread within a point does not show
-LITTLE_KL = 0.02  # the default limit of int8
 _MOST_UPSETS = 2
 
 
@@ -54,9 +54,13 @@ class Contender:
 
     name: str
     facts: ResultRow  # for what is the same at every point: status, size and quality
-    kl_limit: float | None
     parity_hardware: str | None
     speeds: dict[GridPoint, TimingFigures] = field(default_factory=dict)
+    disturbed: set[GridPoint] = field(default_factory=set)
+
+    def is_of(self, row: ResultRow) -> bool:
+        names = ("model", "variant", "device", "settings")
+        return all(getattr(self.facts, name) == getattr(row, name) for name in names)
 
     @property
     def is_eligible(self) -> bool:
@@ -67,11 +71,6 @@ class Contender:
     def quality(self) -> ParityFigures:
         assert self.facts.quality is not None
         return self.facts.quality
-
-    @property
-    def size(self) -> Figure:
-        assert self.facts.size_mb is not None
-        return exact(self.facts.size_mb)
 
     @property
     def kl(self) -> Figure:
@@ -103,17 +102,9 @@ class Contest:
 
     @cached_property
     def point(self) -> GridPoint:
-        """Where the answer is decided: the smallest of the points that most contenders ran."""
+        """Where the charts start: the smallest of the points that most contenders ran."""
         ran = Counter(p for contender in self.eligible or self.contenders for p in contender.speeds)
         return min(ran, key=lambda point: (-ran[point], point))
-
-    @cached_property
-    def fastest(self) -> Win:
-        return _fastest(self.eligible_at(self.point), self.point)
-
-    @cached_property
-    def smallest(self) -> Win:
-        return _smallest(self.eligible, self.point)
 
     def eligible_at(self, point: GridPoint) -> list[Contender]:
         return [contender for contender in self.eligible if point in contender.speeds]
@@ -133,13 +124,14 @@ def contests(config: Config, rows: list[ResultRow], failures: Failures) -> list[
         by_hardware = fields.setdefault((subject.model, subject.device), {})
         key = subject.model, subject.variant, subject.device
         name = name_of(subject.variant, subject.settings.id if ways[key] > 1 else DEFAULT)
-        limits = config.limits_of(config.variants[subject.variant], subject.settings, subject.model)
         parity = load(ParityRecord, subject.parity, failures)
         checked_on = None if isinstance(parity, Missing) else parity.hardware
         own: dict[str | None, Contender] = {}
         for row, speed in timed[*key, subject.settings.id]:
-            first = Contender(name, row, limits.kl_mean, checked_on)
-            own.setdefault(row.hardware, first).speeds[row.point] = speed
+            first = Contender(name, row, checked_on)
+            contender = own.setdefault(row.hardware, first)
+            contender.speeds[row.point] = speed
+            contender.disturbed |= {row.point} if row.timing == "disturbed" else set()
         for hardware, contender in own.items():
             by_hardware.setdefault(hardware, []).append(contender)
     found = []
@@ -166,36 +158,9 @@ def frontier(contest: Contest, point: GridPoint) -> list[Win]:
     return steps
 
 
-def baseline(contest: Contest, contender: Contender) -> Contender | None:
-    """The one to hold `contender` against, with the same threads if there is one."""
-    field = contest.eligible_at(contest.point)
-    found = [c for c in field if runtime_named(c.facts.runtime).is_baseline]
-    threads = contender.facts.threads
-    return min(found, key=lambda c: c.facts.threads != threads, default=None)
-
-
 def _fastest(field: list[Contender], point: GridPoint) -> Win:
     figures = {contender: decode(contender.speeds[point]) for contender in field}
     return _win(sorted(field, key=lambda c: -figures[c].value), figures)
-
-
-def _first_to_answer(field: list[Contender], point: GridPoint) -> Win:
-    figures = {contender: first_token(contender.speeds[point]) for contender in field}
-    return _win(sorted(field, key=lambda c: figures[c].value), figures)
-
-
-def _smallest(field: list[Contender], point: GridPoint) -> Win:
-    def rate(contender: Contender) -> float:
-        return decode(contender.speeds[point]).value if point in contender.speeds else 0.0
-
-    figures = {contender: contender.size for contender in field}
-    win = _win(sorted(field, key=lambda c: (figures[c].value, -rate(c))), figures)
-    # Settings do not change a variant's files, so a variant is named once.
-    others: dict[str, Contender] = {}
-    for contender in win.tied:
-        others.setdefault(contender.facts.variant, contender)
-    others.pop(win.winner.facts.variant, None)
-    return Win(win.winner, list(others.values()))
 
 
 def _win(ranked: list[Contender], figures: Mapping[Contender, Figure]) -> Win:
@@ -208,149 +173,35 @@ def _win(ranked: list[Contender], figures: Mapping[Contender, Figure]) -> Win:
 
 
 @dataclass(frozen=True)
-class Pick:
-    role: str  # fastest, smallest, both or faithful
-    title: str
-    winner: Contender
-    speed: TimingFigures | None  # if it was timed at the contest's point
-    ties: list[str]
-    loss: str
-    comparisons: dict[str, str]  # by the rival's name
-
-
-@dataclass(frozen=True)
 class Advice:
-    """A contest's verdict, as the page and the terminal give it."""
+    """What the grid's timings add to the decision."""
 
     contest: Contest
     conditions: str
-    picks: list[Pick]
     notes: list[str]
 
 
-def advise(contest: Contest) -> Advice:
+def advise(contest: Contest, decision: Decision) -> Advice:
     apart = speculation_notes(contest)
     if not contest.contenders:
-        none = f"No variant was timed{' without speculate' * bool(apart)}, so there is no answer."
-        return Advice(contest, "", [], [none, *apart])
+        none = f"No variant was timed{' without speculate' * bool(apart)}."
+        return Advice(contest, "", [none, *apart])
     threads = sorted({contender.facts.threads or 0 for contender in contest.contenders})
     used = count(threads[0], "thread")
     if len(threads) > 1:
         used = f"{threads[0]} to {threads[-1]} threads"
-    conditions = f"{at(contest.point)}, {used}"
-    if not contest.eligible:
-        none = "No variant passed its quality check, so there is no answer."
-        return Advice(contest, conditions, [], [none])
-    return Advice(contest, conditions, _picks(contest), _notes(contest) + apart)
+    chosen = decision.models.get(contest.model, decision).winner
+    winner = next((c for c in contest.eligible if chosen and c.is_of(chosen.row)), None)
+    return Advice(contest, f"{at(contest.point)}, {used}", _notes(contest, winner) + apart)
 
 
-def _picks(contest: Contest) -> list[Pick]:
-    fastest, smallest = contest.fastest.winner, contest.smallest.winner
-    in_speed, in_size = _tie("speed", contest.fastest), _tie("size", contest.smallest)
-    if fastest is smallest:
-        picks = [_pick(contest, "both", "Fastest and smallest", fastest, in_speed + in_size)]
-    else:
-        picks = [
-            _pick(contest, "fastest", "Fastest", fastest, in_speed, smallest),
-            _pick(contest, "smallest", "Smallest", smallest, in_size, fastest),
-        ]
-    close = [c for c in contest.eligible_at(contest.point) if c.quality.kl_mean <= LITTLE_KL]
-    if close and fastest not in close:
-        win = _fastest(close, contest.point)
-        title = f"Fastest with KL up to {LITTLE_KL}"
-        picks.append(_pick(contest, "faithful", title, win.winner, _tie("speed", win), fastest))
-    return picks
-
-
-def _pick(
-    contest: Contest,
-    role: str,
-    title: str,
-    winner: Contender,
-    tied: list[str],
-    rival: Contender | None = None,
-) -> Pick:
-    comparisons = {
-        other.name: _compared(winner, other, contest.point)
-        for other in (rival, baseline(contest, winner))
-        if other and other is not winner
-    }
-    speed = winner.speeds.get(contest.point)
-    return Pick(role, title, winner, speed, tied, _loss(winner), comparisons)
-
-
-def _tie(measure: str, win: Win) -> list[str]:
-    if not win.tied:
-        return []
-    loss = win.winner.kl
-    others = (contender.kl for contender in win.tied)
-    is_best = all(other.value > loss.value and not other.ties(loss) for other in others)
-    names = series(contender.name for contender in win.tied)
-    return [f"A tie in {measure} with {names}{'; this one loses less' if is_best else ''}."]
-
-
-def _loss(contender: Contender) -> str:
-    allowed = "no limit" if contender.kl_limit is None else f"limit {limit(contender.kl_limit)}"
-    loss = f"KL {divergence(contender.quality.kl_mean)}, {allowed}"
-    if (agreement := contender.quality.top1_agreement) == 1:
-        return f"Its top token is the fp32 model's at every position checked ({loss})."
-    share = percent(1 - agreement)
-    return f"Its top token differs from the fp32 model's at {share} of positions ({loss})."
-
-
-def _compared(one: Contender, other: Contender, point: GridPoint) -> str:
-    measures = {"size": (one.size, other.size)}
-    if (ours := one.speeds.get(point)) and (theirs := other.speeds.get(point)):
-        measures = {"speed": (decode(ours), decode(theirs))} | measures
-        if ours.peak_memory_mb and theirs.peak_memory_mb:
-            measures["memory"] = exact(ours.peak_memory_mb), exact(theirs.peak_memory_mb)
-        if ours.gpu_memory_mb and theirs.gpu_memory_mb:
-            measures["GPU memory"] = exact(ours.gpu_memory_mb), exact(theirs.gpu_memory_mb)
-    if other.kl.value > KL_FLOOR:  # a ratio to rounding noise means nothing
-        measures["KL"] = one.kl, other.kl
-    level = [noun for noun, (own, rival) in measures.items() if own.ties(rival)]
-    parts = [
-        _ratio(noun, own.value / rival.value)
-        for noun, (own, rival) in measures.items()
-        if noun not in level
-    ]
-    return ", ".join(parts + ([f"a tie in {series(level, most=5)}"] if level else []))
-
-
-def _ratio(noun: str, ratio: float) -> str:
-    if ratio >= 1.5:
-        return f"{ratio:,.{1 if ratio < 10 else 0}f}\u00d7 the {noun}"
-    if ratio < 0.1:
-        return f"1/{1 / ratio:,.0f} of the {noun}"
-    less, more = {
-        "speed": ("slower", "faster"),
-        "size": ("smaller", "larger"),
-        "KL": ("lower KL", "higher KL"),
-    }.get(noun, (f"less {noun}", f"more {noun}"))
-    return f"{abs(ratio - 1):.0%} {less if ratio < 1 else more}"
-
-
-def _notes(contest: Contest) -> list[str]:
-    point = contest.point
-    notes = _upset_notes(contest, "Decoding", _fastest)
-    notes += _upset_notes(contest, "The first token", _first_to_answer)
-    best = decode(contest.fastest.winner.speeds[point])
-    barred = [
-        contender.name
-        for contender in contest.contenders
-        if not contender.is_eligible and point in contender.speeds
-        if (rate := decode(contender.speeds[point])).value > best.value and not rate.ties(best)
-    ]
-    absent = [c.name for c in contest.eligible if point not in c.speeds]
+def _notes(contest: Contest, winner: Contender | None) -> list[str]:
+    notes = _upset_notes(contest, winner, "Decoding", decode, max)
+    notes += _upset_notes(contest, winner, "The first token", first_token, min)
     away = [c.name for c in contest.eligible if c.parity_hardware != contest.hardware]
-    for opening, names in (
-        ("Faster, but without a passed quality check", barred),
-        (f"Not timed here at {at(point)}", absent),
-        ("Quality was checked on other hardware for", away),
-    ):
-        notes += [f"{opening}: {series(names)}."] if names else []
-    if contest.fastest.winner.facts.runs == 1:
-        notes.append("One timed run shows no noise. Raise benchmark.runs to see it.")
+    notes += [f"Quality was checked on other hardware for: {series(away)}."] if away else []
+    if any(contender.facts.runs == 1 for contender in contest.eligible):
+        notes.append("One timed run shows no noise. Leave benchmark.runs out to see it.")
     return notes
 
 
@@ -359,25 +210,39 @@ def speculation_notes(contest: Contest) -> list[str]:
     rates: dict[str, str] = {}
     for row in contest.speculating:
         if row.speed and contest.hardware in (row.hardware, None):
-            rate = f"{row.speed.decode_tokens_per_s:,.1f} tokens/s at {at(row.point)}"
+            rate = f"{number(row.speed.decode_tokens_per_s)} tokens/s at {at(row.point)}"
             rates.setdefault(name_of(row.variant, row.settings), rate)
     each = "; ".join(f"{name}: {rate}" for name, rate in rates.items())
     return [f"Not ranked, since speculate's speed depends on the text. {each}."] if rates else []
 
 
 def _upset_notes(
-    contest: Contest, what: str, race: Callable[[list[Contender], GridPoint], Win]
+    contest: Contest,
+    winner: Contender | None,
+    what: str,
+    measure: Callable[[TimingFigures], Figure],
+    best_of: Callable[[Iterable[float]], float],
 ) -> list[str]:
-    """Who wins the points that the contest's fastest neither wins nor ties."""
-    wins = {p: race(field, p) for p in contest.points if (field := contest.eligible_at(p))}
-    points_of: dict[str, list[GridPoint]] = defaultdict(list)
-    for point, win in wins.items():
-        if contest.fastest.winner not in (leaders := (win.winner, *win.tied)):
-            names = series((contender.name for contender in leaders), most=2)
-            points_of[names + (" (a tie)" if win.tied else "")].append(point)
-    clauses = [f"with {names} {_where(contest, points)}" for names, points in points_of.items()]
-    if rest := sum(map(len, list(points_of.values())[_MOST_UPSETS:])):
-        clauses[_MOST_UPSETS:] = [f"with others at {count(rest, 'more point')}"]
+    """Who leads at the points where the winner is behind by more than the machine drifts."""
+    leaders: dict[GridPoint, list[Contender]] = {}
+    for point in contest.points:
+        figures = {c: measure(c.speeds[point]) for c in contest.eligible_at(point)}
+        if winner not in figures or winner is None or point in winner.disturbed:
+            continue
+        own, best = figures[winner], best_of(one.value for one in figures.values())
+        top = next(one for one in figures.values() if one.value == best)
+        if not own.ties(top) and max(best, own.value) > (1 + DRIFT) * min(best, own.value):
+            ranked = sorted(figures, key=lambda c: abs(figures[c].value - best))
+            leaders[point] = [c for c in ranked if figures[c].ties(top)]
+    clauses = []
+    while leaders and len(clauses) < _MOST_UPSETS:
+        wins = Counter(contender for own in leaders.values() for contender in own)
+        firsts = Counter(own[0] for own in leaders.values())
+        first = max(wins, key=lambda c: (wins[c], firsts[c]))
+        points = [point for point, own in leaders.items() if first in own]
+        leaders = {point: own for point, own in leaders.items() if first not in own}
+        clauses.append(f"with {first.name} {_where(contest, points)}")
+    clauses += [f"with others at {count(len(leaders), 'more point')}"] if leaders else []
     return [f"{what} is fastest {'; '.join(clauses)}."] if clauses else []
 
 

@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from assay.config import Config, Limits
 from assay.config.text import with_names
+from assay.measure.noise import is_noisy
 from assay.records import (
     AnswersRecord,
     BenchmarkRecord,
@@ -22,9 +23,20 @@ from assay.records import (
 from assay.report import GridPoint, at, count, name_of, series
 from assay.report.grid import Subject, answering, points, subjects
 from assay.report.stored import Failures, Missing, Status, load
+from assay.report.tasks import TaskResult, task_result
 
 Cell = TypeVar("Cell")
 PerPoint = Annotated[Cell, "not in the summary"]
+
+# How each column of a task ends, with the field of its result.
+TASK_COLUMNS = {
+    "score": "score",
+    "drop": "drop",
+    "drop_low": "low",
+    "drop_high": "high",
+    "changed": "changed",
+    "rows": "rows",
+}
 
 _WITHHELD = "withheld"
 _GRAVEST_FIRST: dict[Status, str] = {
@@ -57,7 +69,9 @@ class ResultRow:
     reason: str = ""
     speed: PerPoint[TimingFigures | None] = None
     runs: PerPoint[int | None] = None
+    timing: PerPoint[Literal["steady", "noisy", "disturbed"] | None] = None
     size_mb: float | None = None
+    folder_mb: float | None = None
     bits_per_weight: float | None = None
     quality: ParityFigures | None = None
     parity_model: str
@@ -71,6 +85,7 @@ class ResultRow:
     source: str
     revision: str | None = None
     tokenizer: str | None = None
+    tasks: dict[str, TaskResult] = field(default_factory=dict)  # each gives several columns
 
     @property
     def point(self) -> GridPoint:
@@ -92,7 +107,16 @@ class ResultRow:
         cells: dict[str, Any] = {}
         for name, value in vars(self).items():
             cells |= dict(value) if isinstance(value, Fields) else {name: value}
+        for task, result in cells.pop("tasks").items():
+            cells |= {f"{task}_{end}": getattr(result, name) for end, name in TASK_COLUMNS.items()}
         return {name: value for name, value in cells.items() if value is not None}
+
+    def add_timing(self, record: BenchmarkRecord, subject: Subject) -> None:
+        self.speed, self.runs = record.figures, len(record.samples)
+        spread = max(self.speed.decode_spread, self.speed.first_token_spread)
+        noise: Literal[steady, noisy] = "noisy" if is_noisy(spread) else "steady"
+        self.timing = "disturbed" if record.is_disturbed else noise
+        _add_conditions(self, record, subject)
 
     def mark(self, status: Status, reason: str) -> None:
         """The graver status stands, with both reasons."""
@@ -115,8 +139,7 @@ def report_rows(config: Config, failures: Failures) -> list[ResultRow]:
             if isinstance(timing, Missing):
                 row.mark(timing.status, timing.reason)
             else:
-                row.speed, row.runs = timing.figures, len(timing.samples)
-                _add_conditions(row, timing, subject)
+                row.add_timing(timing, subject)
     return rows
 
 
@@ -151,7 +174,7 @@ def _summary_row(config: Config, subject: Subject, failures: Failures) -> Result
         return row
     row.revision, row.exporter = built.revision, built.exporter
     row.method, row.group_size = built.settings.method, built.settings.group_size
-    row.size_mb = built.size_bytes / 1e6
+    row.size_mb, row.folder_mb = built.size_bytes / 1e6, _folder_bytes(built, subject) / 1e6
     row.bits_per_weight = built.size_bytes * 8 / built.parameters if built.parameters else None
     row.tokenizer = _tokenizer(built.tokenizer) if built.tokenizer else None
     if isinstance(parity := load(ParityRecord, subject.parity, failures), Missing):
@@ -162,7 +185,18 @@ def _summary_row(config: Config, subject: Subject, failures: Failures) -> Result
     _add_conditions(row, parity, subject)
     if over := breaches(parity.figures, config.limits_of(variant, subject.settings, subject.model)):
         row.mark("over_limit", "; ".join(over))
+    for task in config.tasks:
+        if isinstance(result := task_result(config, subject, task, failures), Missing):
+            row.mark(result.status, result.reason)
+        else:
+            row.tasks[task] = result
     return row
+
+
+def _folder_bytes(built: VariantManifest, subject: Subject) -> int:
+    """All that we put there, with what its links lead to, and without the card's few figures."""
+    listed = sum(file.bytes for file in built.files.values())
+    return max(listed, built.size_bytes) + subject.manifest.stat().st_size + len(built.card or "")
 
 
 def _tokenizer(check: TokenizerCheck) -> str:

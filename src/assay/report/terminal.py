@@ -1,52 +1,62 @@
-"""The answer in a few lines, for the terminal."""
+"""The answer in a table and a few lines, for the terminal."""
 
 import unicodedata
 
 from assay.config import Config
-from assay.report import count, divergence, number, percent
-from assay.report.ranking import Advice, Pick, advise, contests, speculation_notes
-from assay.report.rows import Failures, RowProblem, problems, report_rows, tally, unanswered
+from assay.report import count, figure
+from assay.report.decision import Decision
+from assay.report.ranking import contests, speculation_notes
+from assay.report.rows import report_rows, tally, unanswered
+from assay.report.standings import Standing
+from assay.report.stored import Failures
+
+_MOST_ROWS = 12
+_USUAL_COLUMNS = ("decode_tokens_per_s", "first_token_ms", "folder_mb", "kl_mean")
 
 
-def short_version(config: Config, failures: Failures) -> str:
+def short_version(config: Config, decision: Decision, failures: Failures) -> str:
+    lines = [f"Goal: {decision.aim}.", *table(config, decision.standings)]
+    lines.append(f"{decision.headline} {decision.margin_of_victory}")
+    if shown := decision.winner or decision.nearest:
+        lines += [f"  {margin}" for margin in shown.margins]
+    lines += [f"  {note}" for note in decision.notes]
+    lines += [f"  For {model} alone: {own.headline}" for model, own in decision.models.items()]
     rows = report_rows(config, failures)
-    faults = problems(rows)
-    lines = [
-        line
-        for contest in contests(config, rows, failures)
-        for line in _lines(advise(contest), faults)
-    ]
-    lines.append(f"{tally(rows)}.")
+    notes = (note for one in contests(config, rows, failures) for note in speculation_notes(one))
+    lines += [*dict.fromkeys(notes), f"{tally(rows)}."]
     if silent := unanswered(config, failures, rows):
         lines.append(f"{count(len(silent), 'variant')} failed to answer the prompts.")
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))
 
 
-def _lines(found: Advice, faults: list[RowProblem]) -> list[str]:
-    contest = found.contest
-    place = contest.model, contest.device
-    lines = [" on ".join(place) + (f" at {found.conditions}:" if found.conditions else ":")]
-    if contest.is_split:
-        lines.append(f"  Timed on different hardware. This ranks only: {contest.hardware}")
-    for pick in found.picks:
-        lines.append(f"  {pick.title}: {pick.winner.name} ({_figures(pick)})")
-        lines += [f"    {tie}" for tie in pick.ties]
-    if found.picks:
-        lines += [f"  {note}" for note in speculation_notes(contest)]
-    else:
-        lines += [f"  {note}" for note in found.notes]
-        lines += [f"  {f.name}: {f.reason}" for f in faults if (f.model, f.device) == place][:1]
-    return lines
+def table(config: Config, shown: list[Standing]) -> list[str]:
+    asked = [config.column(typed)[0] for typed in (config.aim.best, *config.aim.require)]
+    scores = [f"{task}_score" for task in config.tasks]
+    names = list(dict.fromkeys([*asked, *scores, *([] if config.goal else _USUAL_COLUMNS)]))
+    cells = [["variant", *names, ""]]
+    for one in shown[:_MOST_ROWS]:
+        values = ((name, one.value(name)) for name in names)
+        figures = ("" if value is None else figure(name, value) for name, value in values)
+        cells.append([one.name, *figures, _remark(one)])
+    first, *widths, _ = (max(map(len, column)) for column in zip(*cells, strict=True))
+    lines = [
+        "  ".join(["", name.ljust(first), *map(str.rjust, figures, widths), remark]).rstrip()
+        for name, *figures, remark in cells
+    ]
+    more = len(shown) - _MOST_ROWS
+    return lines + ([f"  and {more:,} more"] if more > 0 else [])
 
 
-def _figures(pick: Pick) -> str:
-    quality, size = pick.winner.quality, pick.winner.size.value
-    rate = f"{number(pick.speed.decode_tokens_per_s)} tokens/s, " if pick.speed else ""
-    loss = f"KL {divergence(quality.kl_mean)}, top-1 {percent(quality.top1_agreement)}"
-    return f"{rate}{number(size)} MB, {loss}"
+def _remark(one: Standing) -> str:
+    if one.row.status != "ok":
+        return one.row.status
+    missed = [margin.name for margin in one.lacks if margin.value is not None]
+    remarks = [f"misses {', '.join(missed)}"] if missed else []
+    remarks += [f"{one.row.timing} timing"] if one.row.timing not in (None, "steady") else []
+    return "; ".join(["not ranked"] if one.row.speculates else remarks)
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """Without what would move the cursor, recolour the terminal or reorder the text."""
-    spaced = (" " if character.isspace() else character for character in line)
+    spaced = (" " if character.isspace() else character for character in line.rstrip())
     return "".join(c for c in spaced if not unicodedata.category(c).startswith("C"))

@@ -1,8 +1,10 @@
 """The stages, from the model to the report. Importing one's module gives it a rule."""
 
-from assay.pipeline.stages import (
+from assay.pipeline.stages import (  # noqa: F401
     graphs,
     measurements,
+    race,
+    search,
     source,
     tables,
     tasks,
@@ -10,5 +12,3 @@ from assay.pipeline.stages import (
     variants,
     weights,
 )
-
-__all__ = ["graphs", "measurements", "source", "tables", "tasks", "texts", "variants", "weights"]

@@ -9,6 +9,7 @@ from assay.artifact import versions
 from assay.config import Point, Settings
 from assay.config.devices import kind_of
 from assay.errors import AssayError
+from assay.measure.machine import hardware
 from assay.measure.memory import session_bytes
 from assay.model.outline import Outline
 from assay.pipeline import STEP, Form, Imports, Slot, Stage, Work
@@ -44,6 +45,9 @@ class Measurement(OfVariant):
             )
         return by_id[named]
 
+    def check_target(self) -> None:
+        self.session_settings()
+
     @property
     def folder(self) -> Path:
         return self.of(layout.VARIANT).output
@@ -56,6 +60,9 @@ class Measurement(OfVariant):
         return role != "variant" or not (is_for_tokenizer(name) or "tokenizer" in name)
 
     def settings(self) -> Any:
+        return self.session_settings()
+
+    def session_settings(self) -> Any:
         runtime = self.runtime
         return [self.chosen.chosen, runtime.session_version, _library_versions(runtime.libraries)]
 
@@ -143,7 +150,7 @@ class Benchmark(Measurement):
 
     name, pattern = "benchmark", layout.BENCHMARK
     log_pattern = f"{{model}}/benchmark/{_POINT}.log"
-    record = BenchmarkRecord
+    record, version = BenchmarkRecord, 2
     is_timed, imports, modules = True, "arrays", ("assay.measure.timing",)
 
     def swept(self) -> list[Settings]:
@@ -161,6 +168,10 @@ class Benchmark(Measurement):
 
     def settings(self) -> Any:
         return [super().settings(), self.point.model_dump()]
+
+    def is_whole(self) -> bool:
+        found = BenchmarkRecord.outcome(self.output) if self.form == "record" else None
+        return not isinstance(found, BenchmarkRecord) or is_timed_as_now(found, self)
 
     def work(self, outline: Outline) -> Work:
         point = self.point
@@ -187,6 +198,14 @@ class Benchmark(Measurement):
         from assay.measure.timing import benchmark
 
         benchmark(self.trial(slot), output)
+
+
+def is_timed_as_now(record: BenchmarkRecord, job: Benchmark) -> bool:
+    """False if this machine timed it with other `--cores`. Another's timings are ranked apart."""
+    has_own_threads = job.chosen.threads or job.chosen.hyper_threading or job.device != "cpu"
+    if has_own_threads or job.config.cores in (None, record.threads):
+        return True
+    return record.hardware != hardware()
 
 
 class Profile(Benchmark):

@@ -8,12 +8,18 @@ from assay.artifact import CARD
 from assay.config import Config, Limits
 from assay.model.outline import Outline
 from assay.pipeline import Slot, Stage, Work
+from assay.pipeline.stages.search import AfterSearch, last_rounds, require_search
 from assay.pipeline.stages.variants import OfVariant
 from assay.report.card import split_card, write_card
-from assay.report.grid import answering, points, subjects, subjects_of
+from assay.report.grid import answering, points, racing_devices, subjects, subjects_of
 from assay.report.stored import Failures
 
 _GRID_KEYS = {"batch", "sequence", "prompt", "new_tokens", "warmup", "runs"}
+_OUR_STARTS = (
+    b"model,variant,runtime,precision,",
+    b'{\n "model": ',
+    b"# The variants that llm-assay",
+)
 
 
 class Document(Stage):
@@ -61,7 +67,7 @@ class Card(OfVariant, Document):
         write_card(self.of(layout.VARIANT).output, parities, limits, output)
 
 
-class Summary(Document):
+class Summary(Document, AfterSearch):
     """Tabulate size and quality. Nothing is timed for it."""
 
     name, pattern, log_pattern = "summary", layout.SUMMARY, "summary.log"
@@ -69,25 +75,23 @@ class Summary(Document):
     def rows(self) -> list[Stage]:
         return [
             job
-            for one in subjects(self.config)
-            for job in (
-                self.of(layout.VARIANT, **one.names),
-                self.of(layout.PARITY, **one.names | {"settings": one.settings.for_parity.id}),
-                self.of(layout.CARD, **one.names),
-            )
+            for one in subjects(self.tried)
+            for job in (*self.checks_of(one), self.of(layout.CARD, **one.names))
         ]
 
     def inputs(self) -> dict[str, Stage]:
-        return {str(job.output): job for job in self.rows()}
+        return {str(job.output): job for job in (*self.rounds(), *self.rows())}
 
     def settings(self) -> Any:
         """As text, since the rows follow the config's order."""
-        return self.config.model_dump_json(exclude={"benchmark": _GRID_KEYS, "answers": True})
+        return self.config.model_dump_json(
+            exclude={"benchmark": _GRID_KEYS, "answers": True, "goal": True}
+        )
 
     def looks_ours(self, path: Path) -> bool:
         with path.open("rb") as file:
             start = file.read(2048)
-        return start.startswith(b"model,variant,runtime,precision,") or b"<title>llm-assay" in start
+        return start.startswith(_OUR_STARTS) or b"<title>llm-assay" in start
 
     def run(self, output: Path, slot: Slot) -> None:
         self.write({})
@@ -95,33 +99,57 @@ class Summary(Document):
     def write(self, failures: Failures) -> None:
         from assay.report.tables import write_summary
 
-        write_summary(self.config, self.output, failures)
+        write_summary(self.tried, self.output, failures)
 
 
 class Report(Summary):
     """Tabulate speed, memory, size and quality, and draw them."""
 
     name, pattern, log_pattern = "report", layout.REPORT, "report.log"
-    beside = (layout.PAGE,)
+    beside = (layout.PAGE, layout.BEST)
 
     def rows(self) -> list[Stage]:
         timings = [
             self.of(layout.BENCHMARK, **one.names, batch=str(batch), sequence=str(sequence))
-            for one in subjects(self.config)
+            for one in subjects(self.tried)
             for batch, sequence in points(self.config)
         ]
         answers = [
             self.of(layout.ANSWERS, **one.names | {"settings": one.settings.for_parity.id})
-            for one in answering(self.config)
+            for one in answering(self.tried)
         ]
-        return [*super().rows(), *timings, *answers, self.of(layout.SUMMARY)]
+        races = [self.of(layout.RACE, device=device) for device in racing_devices(self.tried)]
+        tried = [self.of(layout.TRIED)] if self.config.is_searched else []
+        return [*super().rows(), *timings, *answers, *races, *tried, self.of(layout.SUMMARY)]
 
     def settings(self) -> Any:
         return self.config.model_dump_json()
 
     def write(self, failures: Failures) -> None:
+        from assay.report.decision import decide, write_best
         from assay.report.page import write_page
         from assay.report.tables import write_report
 
-        write_report(self.config, self.output, failures)
-        write_page(self.config, Path(layout.PAGE), failures)
+        write_report(self.tried, self.output, failures)
+        write_best(decide(self.tried, failures), Path(layout.BEST))
+        write_page(self.tried, Path(layout.PAGE), failures)
+
+
+class Tried(Summary):
+    """Write the variants that a search tried as a config."""
+
+    name, pattern, log_pattern = "search_config", layout.TRIED, "search.log"
+
+    def rows(self) -> list[Stage]:
+        return []
+
+    def check_target(self) -> None:
+        require_search(self.config)
+
+    def settings(self) -> Any:
+        return self.config.model_dump_json()
+
+    def write(self, failures: Failures) -> None:
+        from assay.pipeline.search import write_tried
+
+        write_tried(self.tried, last_rounds(self.config), self.output)

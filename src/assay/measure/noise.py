@@ -1,0 +1,78 @@
+"""How far a timing can be trusted: whether it is steady, undisturbed, and ahead of another."""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from statistics import fmean, median, stdev
+from typing import NamedTuple
+
+import psutil
+
+from assay.measure.machine import logical_cpus
+
+MARGIN = 0.05  # a smaller lead is a tie, however sure
+DRIFT = 0.2  # between timings that did not take turns
+
+_NOISY_SPREAD = 0.25
+_STEADY_ERROR = 0.02  # of the mean, relative
+_TICKS_S = 0.04  # the system counts CPU time in ticks
+_LEAST_CORES, _SHARE = 0.2, 0.1  # that others may take, in all and of each of our threads
+# What is assumed of the log ratio of two turns before any is seen, and how many turns that counts
+# as. Without it, two turns that happen to agree would give a narrow interval.
+_USUAL_DEVIATION, _DISTURBED_DEVIATION, _ASSUMED_TURNS = 0.08, 0.3, 3
+_CONFIDENCE = 0.99  # since it is looked at after every round
+
+
+def is_noisy(spread: float) -> bool:
+    return spread > _NOISY_SPREAD
+
+
+def is_steady(seconds: Sequence[float]) -> bool:
+    return stdev(seconds) / math.sqrt(len(seconds)) <= _STEADY_ERROR * median(seconds)
+
+
+class Neighbours:
+    """Watches what other processes, and a virtual machine's host, take of this process's CPUs."""
+
+    def __init__(self, threads: int) -> None:
+        cores = min(psutil.cpu_count(logical=False) or logical_cpus(), logical_cpus())
+        self._allowed = max(cores - threads, 0) + max(_LEAST_CORES, _SHARE * threads)
+        self._start, self._used = time.monotonic(), _used_by_others()
+
+    def excess(self) -> float:
+        """In cores, since it was made. Above zero, the timed threads had to compete."""
+        used = _used_by_others() - self._used - _TICKS_S
+        return used / max(time.monotonic() - self._start, _TICKS_S) - self._allowed
+
+
+def _used_by_others() -> float:
+    cpus = psutil.cpu_times(percpu=True)
+    ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cpus))
+    kinds = ("user", "nice", "system", "irq", "softirq", "steal")
+    busy = (getattr(cpus[n], kind, 0.0) for n in ours if n < len(cpus) for kind in kinds)
+    return sum(busy) - time.process_time()
+
+
+class Lead(NamedTuple):
+    """How many times better one contender is than another, with a 99% interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+    @property
+    def is_clear(self) -> bool:
+        return self.low > 1 and self.ratio > 1 + MARGIN
+
+
+def lead_of(ratios: Sequence[float], is_disturbed: bool) -> Lead:
+    """From the ratio of their figures in each round that both ran in."""
+    from scipy.special import stdtrit  # here, since planning imports this module
+
+    logs = list(map(math.log, ratios))
+    mean, freedom = fmean(logs), _ASSUMED_TURNS + len(logs) - 1
+    assumed = _ASSUMED_TURNS * (_DISTURBED_DEVIATION if is_disturbed else _USUAL_DEVIATION) ** 2
+    variance = (assumed + sum((one - mean) ** 2 for one in logs)) / freedom
+    reach = float(stdtrit(freedom, (1 + _CONFIDENCE) / 2)) * math.sqrt(variance / len(logs))
+    return Lead(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach))
