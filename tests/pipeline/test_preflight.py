@@ -7,7 +7,7 @@ import pytest
 
 from assay.config import Config
 from assay.errors import AssayError
-from assay.pipeline.preflight import check_hub, check_local
+from assay.pipeline.preflight import check_hub, check_local, load_checked
 from assay.sources import hub
 
 from tiny import shared, write_model
@@ -139,7 +139,6 @@ def checkpoint(name):
         ({"precision": "int8"}, {}, "variants.v: .* Use precision int4"),
         ({"precision": "fp32", "exporter": "optimum"}, {}, "optimum cannot export m"),
         ({}, {"f": "-autogptq-4bit-perchannel"}, "models.m.reference: f is quantized too"),
-        ({}, {"m": "", "f": ""}, "a float model is measured against itself"),
         ({}, {"f": None}, "f has other sizes than m"),
         ({}, {"m": "-autogptq-3bit-g32"}, "models.m: .* has 3-bit GPTQ weights"),
     ],
@@ -188,3 +187,48 @@ def test_nothing_is_read_from_where_the_workflow_writes(config, key, changes):
     check_local(config(), "c.yaml")
     with pytest.raises(AssayError, match=f"{key}: .* lies in results/"):
         check_local(config(**changes), "c.yaml")
+
+
+def keys_in(caught):
+    return sorted(line.split(": ")[1] for line in str(caught.value).splitlines())
+
+
+def test_each_file_model_and_variant_gets_its_line(config):
+    write_model(Path("odd"), head_dim=24)
+    variants = {
+        "a": {"runtime": "onnxruntime", "precision": "fp32"},
+        "b": {"runtime": "openvino", "precision": "int4", "overrides": {"q_prj": "int8"}},
+        "c": {"runtime": "openvino", "precision": "fp32", "path": "model", "models": "m"},
+    }
+    wrong = config(
+        models={"gone": "./absent", "m": "odd", "old": {"source": "model", "revision": "v1"}},
+        variants=variants,
+        parity={"text": "absent.txt"},
+        calibration={"text": "blank.txt"},
+        benchmark={"prompt": "englsh"},
+    )
+    with pytest.raises(AssayError) as caught:
+        check_local(wrong, "c.yaml")
+    assert keys_in(caught) == [
+        *("benchmark.prompt", "calibration.text", "models.gone", "models.old", "parity.length"),
+        *("parity.text", "variants.a.runtime", "variants.b", "variants.c.path"),
+    ]
+
+
+def test_wrong_keys_and_missing_files_come_in_one_message(config):
+    """The faulty `parity` is not blamed for the default length, which exceeds the context."""
+    sound = "models: {m: model}\nvariants: {v: {runtime: openvino, precision: fp32}}\n"
+    Path("c.yaml").write_text(sound + "parity: {length: 64}")
+    assert list(load_checked([Path("c.yaml")], None, "c.yaml").variants) == ["v"]
+    Path("c.yaml").write_text(
+        "models: {m: model, n: ./absent}\n"
+        "variants: {v: {runtime: openvino, precision: fp33}}\n"
+        "parity: {length: 64, tokens: many}\n"
+        "calibration: {txt: absent.txt}\n"
+    )
+    with pytest.raises(AssayError) as caught:
+        load_checked([Path("c.yaml")], None, "c.yaml")
+    assert keys_in(caught) == [
+        *("calibration.text", "calibration.txt", "models.n"),
+        *("parity.tokens", "variants.v.precision"),
+    ]

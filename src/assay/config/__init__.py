@@ -3,7 +3,8 @@
 The keys' names are public; docs/configuration.md is the reference.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,12 +12,13 @@ from pydantic import (
     Field,
     SerializeAsAny,
     SerializerFunctionWrapHandler,
+    ValidationInfo,
     create_model,
     model_serializer,
     model_validator,
 )
 
-from assay.config.base import KeyProblem, Name, Section, suggest
+from assay.config.base import SOUND, Faulty, KeyProblem, Name, Section, refuse_all, suggest
 from assay.config.candidates import candidates
 from assay.config.devices import Device, kind_of
 from assay.config.goal import Column, Goal, columns_with
@@ -109,95 +111,114 @@ class Config(Section):
         return {k: v for k, v in dump(self).items() if k != "variants" or not self.is_searched}
 
     @model_validator(mode="after")
-    def _with_candidates(self) -> Self:
-        if self.is_searched:
-            if self.goal is None:
-                raise KeyProblem(
-                    "variants", "this key is required. Add it, or a goal to search for."
-                )
-            if len(self.benchmark.devices) > 1:
-                raise KeyProblem("benchmark.devices", "a search is for one device. Keep one.")
-            self.variants.update(candidates(self.benchmark.devices[0]))
+    def _consistent(self, info: ValidationInfo) -> Self:
+        faulty = info.context if isinstance(info.context, Faulty) else SOUND
+        checks = (
+            self._add_candidates,
+            self._check_names,
+            self._check_models,
+            self._check_variants,
+            self._fit_to_devices,
+            self._check_goal,
+            self._check_size,
+        )
+        refuse_all(chain.from_iterable(check(faulty) for check in checks))
         return self
 
-    @model_validator(mode="after")
-    def _aimed_at_columns(self) -> Self:
-        for key, typed, bound in (
-            ("best", self.aim.best, None),
-            *((f"require.{name}", name, bound) for name, bound in self.aim.require.items()),
-        ):
-            known = {name.lower(): one for name, one in columns_with(self.tasks).items()}
-            if typed not in known:
-                raise KeyProblem(
-                    f"goal.{key}", f"{typed:.80} is not measured. {suggest(typed, known)}"
-                )
-            column = known[typed]
-            if (
-                bound is not None
-                and column.is_fraction
-                and (bound > 1 or (bound == 1 and not column.is_higher_better))
-            ):
-                raise KeyProblem(
-                    f"goal.{key}", f"it is a fraction. For {bound:g}%, write {bound / 100:g}."
-                )
-        return self
+    def _add_candidates(self, faulty: Faulty) -> Iterator[KeyProblem]:
+        if not self.is_searched or faulty.touch("goal"):
+            return
+        if self.goal is None:
+            yield KeyProblem("variants", "this key is required. Add it, or a goal to search for.")
+        elif len(self.benchmark.devices) > 1:
+            yield KeyProblem("benchmark.devices", "a search is for one device. Keep one.")
+        elif found := candidates(device := self.benchmark.devices[0]):
+            self.variants.update(found)
+        else:
+            yield KeyProblem("variants", f"a search has no candidate for {device}. Add this key.")
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_names(self, faulty: Faulty) -> Iterator[KeyProblem]:
         sections = {"models": self.models, "variants": self.variants, "tasks": self.tasks}
         for section, names in sections.items():
-            if not names and section != "tasks":
-                raise KeyProblem(section, "this section is empty. Name at least one.")
+            is_needed = section == "models" or (section == "variants" and not self.is_searched)
+            if is_needed and not names and not faulty.touch(section):
+                yield KeyProblem(section, "this section is empty. Name at least one.")
             seen: dict[str, str] = {}
             for name in names:
                 if seen.setdefault(name.lower(), name) != name:
-                    raise KeyProblem(
+                    yield KeyProblem(
                         f"{section}.{name}",
                         f"differs from {seen[name.lower()]} in letter case only, so they would "
                         "share a folder on some disks. Rename one.",
                     )
-        for name in self.models:
+
+    def _check_models(self, faulty: Faulty) -> Iterator[KeyProblem]:
+        for name, model in self.models.items():
             if name.lower() in _TAKEN_NAMES or name.lower().startswith(("report.", "summary.")):
-                raise KeyProblem(f"models.{name}", "results/ uses this name. Choose another.")
-            if (reference := self.reference_of(name)) not in self.models:
-                raise KeyProblem(
-                    f"models.{name}.reference",
-                    f"{reference} is not under models. Give the float model an entry of its own, "
-                    f"and name that. {suggest(reference, self.models)}",
+                yield KeyProblem(f"models.{name}", "results/ uses this name. Choose another.")
+            key, reference = f"models.{name}.reference", self.reference_of(name)
+            if model.reference == name:
+                yield KeyProblem(key, "it names itself. Name another model, or leave it out.")
+            elif reference not in self.models and not faulty.touch(f"models.{reference}"):
+                others = [other for other in self.models if other != name]
+                yield KeyProblem(
+                    key,
+                    f"{reference} is not under models. Give that model an entry of its own, and "
+                    f"name the entry. {suggest(reference, others) if others else ''}".rstrip(),
                 )
+
+    def _check_variants(self, faulty: Faulty) -> Iterator[KeyProblem]:
+        is_synthetic = self.benchmark.prompt == "synthetic" and not faulty.touch("benchmark")
         for name, variant in self.variants.items():
-            for model in variant.models or ():
-                if model not in self.models:
-                    raise KeyProblem(
+            for model in variant.models or () if self.models else ():
+                if model not in self.models and not faulty.touch(f"models.{model}"):
+                    yield KeyProblem(
                         f"variants.{name}.models",
                         f"{model} is not under models. {suggest(model, self.models)}",
                     )
-            if problem := variant.problem_with(self.parity):
-                raise KeyProblem(f"variants.{name}.{problem.key}", str(problem))
-            if any(variant.settings.speculate or ()) and self.benchmark.prompt == "synthetic":
-                raise KeyProblem(
+            if not faulty.touch("parity") and (problem := variant.problem_with(self.parity)):
+                yield KeyProblem(f"variants.{name}.{problem.key}", str(problem))
+            if any(variant.settings.speculate or ()) and is_synthetic:
+                yield KeyProblem(
                     f"variants.{name}.settings.speculate",
                     "its speed depends on the text, and random tokens are none. "
                     "Name a file of your own prompts in benchmark.prompt.",
                 )
             if variant.path is not None and len(variant.models or self.models) > 1:
-                raise KeyProblem(
+                yield KeyProblem(
                     f"variants.{name}.models",
                     "a ready-made model was made from one model. Name that one here.",
                 )
-        return self
 
-    @model_validator(mode="after")
-    def _on_their_devices(self) -> Self:
+    def _fit_to_devices(self, faulty: Faulty) -> Iterator[KeyProblem]:
         for name, variant in self.variants.items():
-            devices = self.devices_of(variant) or self.benchmark.devices
-            self.variants[name] = variant = variant.fitted_to(devices)
-            for refusal in filter(None, map(variant.refusal, devices)):
-                raise KeyProblem(f"variants.{name}.devices", refusal)
-        return self
+            if variant.devices or not faulty.touch("benchmark"):
+                devices = self.devices_of(variant) or self.benchmark.devices
+                self.variants[name] = variant = variant.fitted_to(devices)
+                for refusal in filter(None, map(variant.refusal, devices)):
+                    yield KeyProblem(f"variants.{name}.devices", refusal)
 
-    @model_validator(mode="after")
-    def _of_a_size_to_run(self) -> Self:
+    def _check_goal(self, faulty: Faulty) -> Iterator[KeyProblem]:
+        unread = [part.removeprefix("tasks.") for part in faulty if part.startswith("tasks.")]
+        known = {name.lower(): one for name, one in columns_with([*self.tasks, *unread]).items()}
+        for key, typed, bound in (
+            ("best", self.aim.best, None),
+            *((f"require.{name}", name, bound) for name, bound in self.aim.require.items()),
+        ):
+            if (column := known.get(typed)) is None:
+                if "tasks" not in faulty:
+                    why = f"{typed:.80} is not measured. {suggest(typed, known)}"
+                    yield KeyProblem(f"goal.{key}", why)
+            elif (
+                bound is not None
+                and column.is_fraction
+                and (bound > 1 or (bound == 1 and not column.is_higher_better))
+            ):
+                yield KeyProblem(
+                    f"goal.{key}", f"it is a fraction. For {bound:g}%, write {bound / 100:g}."
+                )
+
+    def _check_size(self, faulty: Faulty) -> Iterator[KeyProblem]:
         """Counted without listing them, so that the refusal is quick."""
         ways = sum(
             len(variant.models or self.models)
@@ -206,14 +227,14 @@ class Config(Section):
             * variant.settings.size
             for variant in self.variants.values()
         )
-        if (rows := ways * len(self.benchmark.batch) * len(self.benchmark.sequence)) > MOST_ROWS:
-            raise KeyProblem(
+        rows = ways * len(self.benchmark.batch) * len(self.benchmark.sequence)
+        if rows > MOST_ROWS and not faulty.touch("benchmark"):
+            yield KeyProblem(
                 "benchmark",
                 f"the models, variants, devices, settings, batches and sequences multiply to "
                 f"{rows:,} grid points, and the limit is {MOST_ROWS:,}. Shorten a list, or split "
                 "the sweep over several folders.",
             )
-        return self
 
     @property
     def is_searched(self) -> bool:
@@ -274,13 +295,20 @@ class Config(Section):
         threads = variant.settings.threads or self.benchmark.threads
         return variant.settings.model_copy(update={"threads": threads}).combinations()
 
-    def limits_of(self, variant: Variant, settings: Settings, model: str) -> Limits:
-        """The defaults for the coarsest precision in use, under the config's, under its own."""
+    def limits_of(
+        self, variant: Variant, settings: Settings, model: str, is_imported: bool = False
+    ) -> Limits:
+        """The defaults for the coarsest precision in use, under the config's, under its own.
+
+        `is_imported` says that the variant has the integers of a GPTQ or AWQ checkpoint.
+        """
         shared = self._shared_limits(variant, coarsest(variant.precisions(settings)))
-        if self.models[model].reference and variant.precision not in BITS:
-            # It carries the quantizer's loss, though its own paths must agree as closely as ever.
-            paths = Limits(path_kl=shared.path_kl)
-            shared = self._shared_limits(variant, "int4").overridden_by(paths)
+        if self.models[model].reference and not is_imported:
+            # It carries the model's own distance from its reference, whatever its precision. Its
+            # paths must agree with each other as closely as ever.
+            stated = self.parity.limits.get("int8") if variant.precision == "int8" else None
+            apart = self._shared_limits(variant, "int4").overridden_by(stated)
+            shared = apart.overridden_by(Limits(path_kl=shared.path_kl))
         return shared.overridden_by(variant.limits)
 
     def _shared_limits(self, variant: Variant, precision: Any) -> Limits:

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
@@ -20,6 +21,8 @@ from assay.errors import AssayError
 
 Item = TypeVar("Item")
 
+MOST_PROBLEMS = 50  # in one message
+
 _NAME = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9._-]{0,98}[A-Za-z0-9_])?")
 
 
@@ -31,6 +34,48 @@ class KeyProblem(ValueError):
         self.key = key
 
 
+class UnknownKey(KeyProblem):
+    def __init__(self, typed: str, known: Collection[str]) -> None:
+        super().__init__(typed, f"unknown key. {suggest(typed, known)}")
+        self.meant = _nearest(typed, known)
+
+
+class KeyProblems(KeyProblem):
+    """Faults in several keys, which get a line each."""
+
+    def __init__(self, problems: list[KeyProblem]) -> None:
+        super().__init__(problems[0].key, " ".join(map(str, problems)))
+        self.problems = problems
+
+
+def each_of(problem: KeyProblem) -> list[KeyProblem]:
+    return problem.problems if isinstance(problem, KeyProblems) else [problem]
+
+
+def refuse_all(problems: Iterable[KeyProblem]) -> None:
+    """Raise them together, if there are any."""
+    if found := list(islice(problems, MOST_PROBLEMS + 1)):
+        raise found[0] if len(found) == 1 else KeyProblems(found)
+
+
+class Faulty(frozenset[str]):
+    """The parts that a config is checked without, such as `parity` and `models.mine`.
+
+    A check that reads one of them is not made, since it would blame a key that is sound.
+    """
+
+    def touch(self, *keys: str) -> bool:
+        """Whether any of these keys is, holds or lies in such a part."""
+        return any(
+            f"{key}.".startswith(f"{part}.") or part.startswith(f"{key}.")
+            for key in keys
+            for part in self
+        )
+
+
+SOUND = Faulty()
+
+
 @contextmanager
 def of_key(key: str) -> Iterator[None]:
     try:
@@ -39,10 +84,13 @@ def of_key(key: str) -> Iterator[None]:
         raise KeyProblem(key, str(error)) from None
 
 
+def _nearest(word: str, choices: Collection[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower(), list(choices), n=1)), None)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
-    choices = list(choices)
-    near = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"Did you mean {near[0]}?" if near else f"Use one of: {', '.join(choices)}."
+    near = _nearest(word, choices := list(choices))
+    return f"Did you mean {near}?" if near else f"Use one of: {', '.join(choices)}."
 
 
 def choose(key: str, typed: Any, choices: Mapping[str, Item]) -> Item:
@@ -78,14 +126,12 @@ class Section(BaseModel):
     def _known_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        folded: dict[str, Any] = {}
-        for typed, value in each_once(data).items():
-            key = str(typed).lower()
-            if key not in cls.model_fields and key not in cls.other_keys():
-                known = dict.fromkeys([*cls.model_fields, *cls.other_keys()])
-                raise KeyProblem(str(typed), f"unknown key. {suggest(key, known)}")
-            folded[key] = value
-        return {key: value for key, value in folded.items() if value is not None}
+        own = cls.model_fields
+        others = [str(typed) for typed in each_once(data) if str(typed).lower() not in own]
+        if others:
+            known = dict.fromkeys([*own, *cls.other_keys()])
+            refuse_all(UnknownKey(typed, known) for typed in others if typed.lower() not in known)
+        return {str(key).lower(): value for key, value in data.items() if value is not None}
 
     @classmethod
     def other_keys(cls) -> Collection[str]:

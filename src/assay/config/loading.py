@@ -1,16 +1,16 @@
 """From YAML files to a `Config`, or to messages that name the key and the remedy."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from assay.config import Config
-from assay.config.base import KeyProblem, suggest
+from assay.config.base import MOST_PROBLEMS, Faulty, KeyProblem, UnknownKey, each_of, suggest
 from assay.config.text import read_text
 from assay.errors import AssayError, redact
 
@@ -18,6 +18,7 @@ MOST_CHARACTERS, DEEPEST, MOST_VALUES = 256_000, 20, 100_000
 
 # Text pasted from a web page has no-break spaces, which YAML takes for letters.
 _PASTED_SPACES = re.compile(r"(?:^|(?<=[:,{\[ -]))\xa0+|\xa0+$", re.MULTILINE)
+_NAMED = ("models", "variants", "tasks")  # sections whose entries are checked one by one
 _REMEDIES = {
     "'\\t'": "Use spaces, not tabs.",
     "'`'": "Remove the ``` lines around the settings.",
@@ -81,6 +82,28 @@ class _Loader(yaml.SafeLoader):
             raise AssayError(f"line {line}: that is no !!{tag}. Leave the tag out.") from None
 
 
+class ConfigError(AssayError):
+    """One line for each problem. `rest` is the config without its `faulty` parts, if it has one."""
+
+    def __init__(
+        self, lines: Iterable[str], rest: Config | None = None, faulty: Iterable[str] = ()
+    ) -> None:
+        self.lines, self.rest, self.faulty = list(dict.fromkeys(lines)), rest, Faulty(faulty)
+        more = ["There are more problems. Correct these first."] * (len(self.lines) > MOST_PROBLEMS)
+        super().__init__(redact("\n".join(self.lines[:MOST_PROBLEMS] + more)))
+
+
+class _Problem(NamedTuple):
+    path: list[str]  # of keys
+    message: str
+    meant: str | None = None
+    is_unknown: bool = False
+
+    @property
+    def key(self) -> str:
+        return ".".join(self.path)
+
+
 def load_config(
     paths: Sequence[Path], overrides: Mapping[str, Any] | None = None, where: str | None = None
 ) -> Config:
@@ -88,12 +111,70 @@ def load_config(
     data: dict[str, Any] = {}
     for layer in [*map(read_yaml, paths), _with_nulls(overrides or {})]:
         data = _merge(data, layer)
-    try:
-        return Config.model_validate(data)
-    except ValidationError as error:
-        where = where or origin(paths, overrides)
-        lines = [f"{where}: {_explain(details)}" for details in error.errors()]
-        raise AssayError(redact("\n".join(lines))) from None
+    return _validated(data, where or origin(paths, overrides))
+
+
+def _validated(data: dict[str, Any], where: str) -> Config:
+    """A fault hides the checks that come after it, so the config is checked again without it.
+
+    An unknown key is read as the one that it resembles. Any other fault takes its entry or its
+    section out.
+    """
+    lines: dict[str, None] = {}
+    faulty: set[str] = set()
+    while len(lines) <= MOST_PROBLEMS:
+        try:
+            config = Config.model_validate(data, context=Faulty(faulty))
+        except ValidationError as error:
+            found = [problem for details in error.errors() for problem in _explain(details)]
+        else:
+            if lines:
+                raise ConfigError(lines, config, faulty)
+            return config
+        lines |= dict.fromkeys(f"{where}: {one.key}: {one.message}" for one in found)
+        before, found = (data, len(faulty)), found[:MOST_PROBLEMS]
+        for problem in found:
+            data = _corrected(data, problem.path, problem.meant) if problem.is_unknown else data
+        if data == before[0]:
+            for problem in found:
+                data = _without(data, problem.key, faulty)
+        if (data, len(faulty)) == before:
+            break
+    raise ConfigError(lines)
+
+
+def _typed(data: Any, key: str) -> Any:
+    """The key of `data` that was read as `key`."""
+    keys = [*data] if isinstance(data, Mapping) else []
+    return key if key in keys else next((k for k in keys if str(k).lower() == key.lower()), key)
+
+
+def _corrected(data: Any, path: list[str], meant: str | None) -> Any:
+    """A copy, since YAML's aliases share what they name."""
+    if not isinstance(data, dict) or (key := _typed(data, path[0])) not in data:
+        return data
+    if path[1:]:
+        return data | {key: _corrected(data[key], path[1:], meant)}
+    rest = {other: value for other, value in data.items() if other != key}
+    return rest | {meant: data[key]} if meant and _typed(rest, meant) not in rest else rest
+
+
+def _without(data: dict[str, Any], key: str, faulty: set[str]) -> dict[str, Any]:
+    """Without the entry or the section that `key` lies in, which is added to `faulty`."""
+    name = key.partition(".")[0].lower()
+    section = data.get(typed := _typed(data, name))
+    if any(f"{key}.".startswith(f"{part}.") for part in faulty):
+        return data
+    if name not in _NAMED:
+        faulty.add(name)
+        return {other: value for other, value in data.items() if other != typed}
+    entries = section if isinstance(section, dict) else {}
+    holders = [entry for entry in entries if f"{key}.".startswith(f"{name}.{entry}.")]
+    if not holders:
+        faulty.add(name)
+        return data | {typed: {}}
+    faulty.add(f"{name}.{(holder := max(holders, key=lambda entry: len(str(entry))))}")
+    return data | {typed: {entry: value for entry, value in entries.items() if entry != holder}}
 
 
 def origin(paths: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
@@ -154,14 +235,17 @@ _EXPECTED = {
 }
 
 
-def _explain(details: ErrorDetails) -> str:
+def _explain(details: ErrorDetails) -> Iterator[_Problem]:
     keys = [str(part) for part in details["loc"] if part != "[key]" and not isinstance(part, int)]
     kind, context = details["type"], details.get("ctx", {})
     value = "nothing" if details["input"] is None else f"{details['input']!r:.80}"
+    if isinstance(error := context.get("error"), KeyProblem):
+        for one in each_of(error):
+            unknown = (one.meant, True) if isinstance(one, UnknownKey) else (None, False)
+            yield _Problem([*keys, one.key], str(one), *unknown)
+        return
     if kind == "value_error":
-        problem = context["error"]
-        keys += [problem.key] if isinstance(problem, KeyProblem) else []
-        message = str(problem)
+        message = str(error)
     elif kind == "missing":
         message = "this key is required. Add it."
     elif kind == "literal_error":
@@ -175,4 +259,4 @@ def _explain(details: ErrorDetails) -> str:
         message = f"got {value}. Write {expected}."
     else:
         message = f"got {value}. {details['msg']}."
-    return f"{'.'.join(keys)}: {message}"
+    yield _Problem(keys, message)

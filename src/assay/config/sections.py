@@ -91,7 +91,7 @@ class ModelEntry(Section):
     cache: str | None = None
     """The folder to download into, in place of the hub's usual cache."""
     reference: str | None = None
-    """For a GPTQ or AWQ checkpoint: the entry of `models` that it is measured against."""
+    """The entry of `models` that it is measured against, such as its base or its float original."""
     trust_remote_code: bool = False
     """Run the Python files that come with the model."""
 
@@ -197,4 +197,4 @@ class Point(Section):
     sequence: int
     new_tokens: int
     warmup: int
-    runs: int | None  # None for as many as it takes
+    runs: int | None = None  # None for as many as it takes

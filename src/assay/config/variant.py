@@ -22,6 +22,7 @@ from assay.config.base import (
     Tagged,
     choose,
     either,
+    refuse_all,
 )
 from assay.config.devices import Device, kind_of
 from assay.config.registry import DEFAULT_METHOD, methods, runtimes
@@ -341,25 +342,24 @@ class Variant(Tagged):
             self.refuse(self.quantizer_keys, f"{self.precision} is not quantized")
 
     def refuse(self, keys: Iterable[str], why: str) -> None:
-        """The first of these keys that was given."""
-        for key in keys:
-            if getattr(self, key) is not None:
-                raise KeyProblem(key, f"{why}. Leave {key} out.")
+        """Those of these keys that were given."""
+        given = (key for key in keys if getattr(self, key) is not None)
+        refuse_all(KeyProblem(key, f"{why}. Leave {key} out.") for key in given)
 
     def _check_runtime(self) -> None:
         of_methods = {key for method in methods().values() for key in method.model_fields}
-        extra = self.model_extra or {}
+        extra, problems = self.model_extra or {}, []
         for key in [key for key in extra if key not in of_methods]:
             takers = {name: one for name, one in self.members().items() if key in one.model_fields}
             idle = [str(one.idle.get(key)).lower() for one in takers.values()]
-            if str(extra[key]).lower() not in idle:  # which a YAML merge may bring along
-                self.refuse([key], f"only {either(takers, 'and')} can take this key")
-            del extra[key]
+            if str(extra.pop(key)).lower() not in idle:  # which a YAML merge may bring along
+                why = f"only {either(takers, 'and')} can take this key"
+                problems.append(KeyProblem(key, f"{why}. Leave {key} out."))
         if self.precision not in (own := runtimes()[self.runtime].precisions):
             others = [name for name, one in runtimes().items() if self.precision in one.precisions]
-            raise KeyProblem(
-                "precision", f"{self.runtime} runs in {either(own)}. Use one, or {either(others)}."
-            )
+            why = f"{self.runtime} runs in {either(own)}"
+            problems.append(KeyProblem("precision", f"{why}. Use one, or {either(others)}."))
+        refuse_all(problems)
 
     def _check_route(self) -> None:
         runtime = runtimes()[self.runtime]
@@ -384,16 +384,21 @@ class Variant(Tagged):
             raise KeyProblem(
                 "precision", f"{name} gives {either(method.precisions)} only. Use that."
             )
-        for key in sorted(extra.keys() - set(method.keys_for(self.precision))):
-            takers = [
-                f"{taker} in {either(fits)}"
-                for taker, other in methods().items()
-                if (fits := [precision for precision in BITS if key in other.keys_for(precision)])
-            ]
-            raise KeyProblem(
+        refuse_all(
+            KeyProblem(
                 key,
                 f"{name} in {self.precision} does not take it. Leave it out, or use "
-                f"{'; '.join(takers)}.",
+                f"{'; '.join(_takers_of(key))}.",
             )
+            for key in sorted(extra.keys() - set(method.keys_for(self.precision)))
+        )
         quantizer = self.quantizer  # which checks the values, and reads those that are text
         extra |= {key: getattr(quantizer, key) for key in extra}
+
+
+def _takers_of(key: str) -> list[str]:
+    return [
+        f"{name} in {either(fits)}"
+        for name, method in methods().items()
+        if (fits := [precision for precision in BITS if key in method.keys_for(precision)])
+    ]

@@ -1,19 +1,22 @@
 """Checks of the config against the user's files, models and devices, before any job starts.
 
-What a runtime or a method asks of a model is in its own class.
+Each check goes on after a problem, and raises all that it found as one error. What a runtime or a
+method asks of a model is in its own class.
 """
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any, Self
 
 from assay import layout
 from assay.config import Config, ModelEntry, Variant
-from assay.config.base import KeyProblem, of_key, suggest
+from assay.config.base import SOUND, Faulty, KeyProblem, each_of, of_key, refuse_all, suggest
 from assay.config.devices import kind_of
+from assay.config.loading import ConfigError, load_config
 from assay.config.registry import runtimes
 from assay.config.sections import BUILT_IN_PROMPTS, file_of
 from assay.config.text import read_start, user_path
@@ -21,7 +24,7 @@ from assay.errors import AssayError, DownloadError
 from assay.gpus import gpus_of, visible
 from assay.model import abilities_of, check_config, foreseen, guessed_widths, read_outline
 from assay.model.architecture import Architecture
-from assay.model.configuration import read_architecture
+from assay.model.configuration import read_architecture, text_config
 from assay.model.outline import Abilities, check_widths, is_odd, odd_width
 from assay.pipeline.stages.tasks import check_tasks
 from assay.records import SourceManifest
@@ -31,6 +34,7 @@ from assay.sources.files import local_files, local_folders, require_tokenizer, w
 from assay.sources.lineage import lineage, local_base
 from assay.sources.quantization_config import Packing, read_packing
 from assay.sources.tables import READERS, suffix_of
+from assay.sources.vocabulary import are_copies, read_vocabulary, tokenizer_folder, vocabulary_files
 
 _OR_EXCLUDE = "or list the variant's other models under its key models"
 _MOST_LINKS = 40  # as the kernel has it
@@ -38,35 +42,91 @@ _DOCUMENTS = 32  # that are read here; the job finds a fault in a later one
 _CHARACTERS = 2**16  # of each
 
 
-@contextmanager
-def at(where: str, key: str) -> Iterator[None]:
-    """Name the config and its key in an error."""
-    try:
-        yield
-    except KeyProblem as problem:
-        raise AssayError(f"{where}: {key}.{problem.key}: {problem}") from None
-    except AssayError as error:
-        raise type(error)(f"{where}: {key}: {error}") from None
-    except OSError as error:
-        raise AssayError(f"{where}: {key}: {error.strerror}. Check the path.") from None
+class Problems:
+    """Gathers the errors of several checks, and raises them as one on leaving its block."""
+
+    def __init__(self, where: str) -> None:
+        self._where, self._lines, self._keys = where, list[str](), set[str]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if self._lines and kind is None:
+            raise ConfigError(self._lines)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._keys
+
+    def add(self, key: str, message: str) -> None:
+        self._lines.append(f"{self._where}: {key}: {message}")
+
+    @contextmanager
+    def at(self, key: str) -> Iterator[None]:
+        """An error ends the block, and is noted under the config's key."""
+        try:
+            yield
+        except KeyProblem as problem:
+            for one in each_of(problem):
+                self.add(f"{key}.{one.key}", str(one))
+        except AssayError as error:
+            self.add(key, str(error))
+        except OSError as error:
+            self.add(key, f"{error.strerror}. Check the path.")
+        else:
+            return
+        self._keys.add(key)
+
+    @contextmanager
+    def of(self) -> Iterator[None]:
+        """For a check whose error names its keys already."""
+        try:
+            yield
+        except AssayError as error:
+            self._lines += error.lines if isinstance(error, ConfigError) else [str(error)]
 
 
-def check_local(config: Config, where: str) -> None:
+def load_checked(files: Sequence[Path], overrides: Mapping[str, Any] | None, where: str) -> Config:
+    """`load_config` and `check_local`, with the problems of both in one error."""
+    with Problems(where) as problems, problems.of():
+        try:
+            config = load_config(files, overrides, where)
+        except ConfigError as error:
+            with problems.of():
+                raise
+            if error.rest is not None:
+                check_local(error.rest, where, error.faulty)
+        else:
+            check_local(config, where)
+    return config
+
+
+def check_local(config: Config, where: str, faulty: Faulty = SOUND) -> None:
     """Everything that needs no network. `where` names the config in a message."""
-    refuse_inputs_in_results(config, where)
-    check_texts(config, where)
-    check_tasks(config, where)
     references = {model.reference for model in config.models.values()}
-    for name, model in config.models.items():
-        with at(where, f"models.{name}"):
-            if not config.variants_of(name) and name not in references:
-                raise AssayError("no variant applies to it. Add it to one, or remove it.")
-            _check_folders(model)
-    _check_models(config, _at_hand(config), where)
+    with Problems(where) as problems:
+        _refuse_inputs_in_results(config, problems)
+        for name, model in config.models.items():
+            if (key := f"models.{name}") not in problems:
+                with problems.at(key):
+                    _check_folders(model)
+            is_used = config.variants_of(name) or name in references
+            if not (is_used or faulty.touch("models", "variants", "goal")):
+                problems.add(key, "no variant applies to it. Add it to one, or remove it.")
+        _check_texts(config, problems)
+        for name, task in config.tasks.items():
+            with problems.of():
+                check_tasks(config.model_copy(update={"tasks": {name: task}}), where)
+        _check_models(config, *_at_hand(config), problems, faulty)
 
 
 def refuse_inputs_in_results(config: Config, where: str) -> None:
     """The workflow replaces and removes what lies there, so nothing may be read from there."""
+    with Problems(where) as problems:
+        _refuse_inputs_in_results(config, problems)
+
+
+def _refuse_inputs_in_results(config: Config, problems: Problems) -> None:
     results = Path(layout.RESULTS)
     depths = [f"{model}{depth}" for model in config.models for depth in ("", "/*", "/*/*")]
     below = (path for depth in depths for path in results.glob(depth))
@@ -81,81 +141,90 @@ def refuse_inputs_in_results(config: Config, where: str) -> None:
                 )
 
     for name, model in config.models.items():
-        with at(where, f"models.{name}"):
+        with problems.at(f"models.{name}"):
             refuse(local_folders(model))
             refuse(local_files(model))
     for name, variant in config.variants.items():
         if variant.path is not None:
-            with at(where, f"variants.{name}.path"):
+            with problems.at(f"variants.{name}.path"):
                 refuse([user_path(variant.path)])
                 refuse(runtime_named(variant.runtime).ready_made_files(variant))
     texts = {f"{purpose}.text": section.text for purpose, section in config.texts.items()}
     for key, text in (texts | {"benchmark.prompt": config.benchmark.prompt}).items():
-        with at(where, key):
+        with problems.at(key):
             refuse([user_path(text)] if text and not parse_address(text) else [])
-    with at(where, "answers.prompts"):
+    with problems.at("answers.prompts"):
         refuse(filter(None, map(file_of, config.answers.prompts)))
 
 
 def check_texts(config: Config, where: str) -> None:
-    if config.benchmark.prompt not in BUILT_IN_PROMPTS:
-        with at(where, "benchmark.prompt"):
+    with Problems(where) as problems:
+        _check_texts(config, problems)
+
+
+def _check_texts(config: Config, problems: Problems) -> None:
+    if config.benchmark.prompt not in BUILT_IN_PROMPTS and "benchmark.prompt" not in problems:
+        with problems.at("benchmark.prompt"):
             _check_prompt(config.benchmark.prompt)
-    with at(where, "answers.prompts"):
-        report_prompts(config.answers)
+    if "answers.prompts" not in problems:
+        with problems.at("answers.prompts"):
+            report_prompts(config.answers)
     starts: dict[str, object] = {}
     for purpose, section in config.texts.items():
-        if section.text is None:
+        if section.text is None or (key := f"{purpose}.text") in problems:
             continue
-        with at(where, f"{purpose}.text"):
+        with problems.at(key):
             if address := parse_address(section.text):
                 starts[purpose] = address, section.column
                 continue
             path = user_path(section.text)
             documents = read_documents(path, section.column, _CHARACTERS)
-            starts[purpose] = list(islice(documents, _DOCUMENTS))
-            if not starts[purpose]:
+            if not (start := list(islice(documents, _DOCUMENTS))):
                 raise AssayError(f"{path} is empty. Add text, or leave text out.")
+            starts[purpose] = start
     if "parity" in starts and starts.get("calibration") == starts["parity"]:
-        raise AssayError(
-            f"{where}: parity.text: it is the calibration text, which would flatter the quantizer. "
-            "Use different texts."
+        problems.add(
+            "parity.text",
+            "it is the calibration text, which would flatter the quantizer. Use different texts.",
         )
 
 
 def check_hub(config: Config, names: Iterable[str], where: str) -> dict[str, Path]:
     """The models that are about to be downloaded, from their configs alone. Returns those."""
-    fetched = {}
-    for name in names:
-        if local_base(config.models[name]) is None:
-            from assay.sources.hub import fetch_config  # too slow for a dry run
+    fetched, (folders, tokenizers) = {}, _at_hand(config)
+    with Problems(where) as problems:
+        for name in names:
+            if local_base(config.models[name]) is None:
+                from assay.sources import hub  # too slow for a dry run
 
-            # A hub that is down is left to the download job, so that other models still run.
-            with suppress(DownloadError), at(where, f"models.{name}"):
-                fetched[name] = fetch_config(config.models[name])
-    if fetched:
-        _check_models(config, _at_hand(config) | fetched, where)
+                # A hub that is down is left to the download job, so that other models still run.
+                with problems.at(f"models.{name}"), suppress(DownloadError):
+                    fetched[name] = hub.fetch_config(config.models[name])
+        if fetched:
+            _check_models(config, folders | fetched, tokenizers, problems)
     return fetched
 
 
 def check_data_sets(config: Config, purposes: Iterable[str], where: str) -> None:
     """Those that are about to be downloaded, from their lists of files alone."""
-    for purpose in purposes:
-        if address := parse_address(config.texts[purpose].text or ""):
-            from assay.sources.hub import DataSet  # too slow for a dry run
+    with Problems(where) as problems:
+        for purpose in purposes:
+            if address := parse_address(config.texts[purpose].text or ""):
+                from assay.sources.hub import DataSet  # too slow for a dry run
 
-            with suppress(DownloadError), at(where, f"{purpose}.text"):
-                DataSet(address)
+                with problems.at(f"{purpose}.text"), suppress(DownloadError):
+                    DataSet(address)
 
 
 def check_options(config: Config, names: Iterable[str], where: str) -> None:
     """Those that pass through to a runtime, which has to be imported to ask it."""
-    for name in names:
-        variant = config.variants[name]
-        for option, values in variant.settings.options.items():
-            with at(where, f"variants.{name}.settings.options.{option}"):
-                for value in values:
-                    runtime_named(variant.runtime).check_option(option, value)
+    with Problems(where) as problems:
+        for name in names:
+            variant = config.variants[name]
+            for option, values in variant.settings.options.items():
+                with problems.at(f"variants.{name}.settings.options.{option}"):
+                    for value in values:
+                        runtime_named(variant.runtime).check_option(option, value)
 
 
 def check_devices(
@@ -167,27 +236,29 @@ def check_devices(
         "calibration.device": config.calibration.device,
         "parity.reference_device": config.parity.reference_device,
     }
-    for key, device in asked.items():
-        with at(where, key):
-            if device != "auto":
-                _require(torch, device, 1, is_deployed)
-    for name, device in sorted(uses):
-        variant = config.variants[name]
-        runtime = runtime_named(variant.runtime)
-        with at(where, f"variants.{name}"):
-            if refusal := variant.refusal(device):  # a target may name any device
-                raise AssayError(refusal)
-            _require(runtime, device, runtime.gpus(variant), is_deployed)
+    with Problems(where) as problems:
+        for key, device in asked.items():
+            with problems.at(key):
+                if device != "auto":
+                    _require(torch, device, 1, is_deployed)
+        for name, device in sorted(uses):
+            variant = config.variants[name]
+            runtime = runtime_named(variant.runtime)
+            with problems.at(f"variants.{name}"):
+                if refusal := variant.refusal(device):  # a target may name any device
+                    raise AssayError(refusal)
+                _require(runtime, device, runtime.gpus(variant), is_deployed)
 
 
 def refuse_undeployed(config: Config, variants: list[str], recipes: list[str], where: str) -> None:
     """For what other tools have yet to make, in a run that deploys no environments."""
-    for name, variant in config.variants.items():
-        if name in variants or (variant.recipe and variant.recipe.name in recipes):
-            raise AssayError(
-                f"{where}: variants.{name}.{_outside_tool(variant)} runs in an environment of its "
-                "own. Add --sdm conda at the end of the command."
-            )
+    if lines := [
+        f"{where}: variants.{name}.{_outside_tool(variant)} runs in an environment of its own. "
+        "Add --sdm conda at the end of the command."
+        for name, variant in config.variants.items()
+        if name in variants or (variant.recipe and variant.recipe.name in recipes)
+    ]:
+        raise ConfigError(lines)
 
 
 def check_conda() -> None:
@@ -234,36 +305,51 @@ def _check_folders(model: ModelEntry) -> None:
     local_files(model)  # which reaches the local base of an adapter on a hub
 
 
-def _at_hand(config: Config) -> dict[str, Path]:
-    """The folders of the models that are local, or were downloaded for this config."""
-    folders = {}
+def _at_hand(config: Config) -> tuple[dict[str, Path], dict[str, Path]]:
+    """For the models that are local, or were downloaded for this config, the folders that hold
+    their configs and those that hold their tokenizers."""
+    folders, tokenizers = {}, {}
     for name, model in config.models.items():
         downloaded = Path(layout.SOURCE.format(model=name))
-        with suppress(AssayError):
+        with suppress(AssayError, OSError):
+            if own := tokenizer_folder(part.folder for part in lineage(model)):
+                tokenizers[name] = own
             if folder := local_base(model):
                 folders[name] = folder
             elif SourceManifest.read(downloaded).settings == model.recorded:
                 read_outline(downloaded)
                 folders[name] = downloaded
-    return folders
+                if own := own or tokenizer_folder([downloaded]):
+                    tokenizers[name] = own
+    return folders, tokenizers
 
 
-def _check_models(config: Config, folders: Mapping[str, Path], where: str) -> None:
-    """`folders` hold the configs of the models that are known so far."""
+def _check_models(
+    config: Config,
+    folders: Mapping[str, Path],
+    tokenizers: Mapping[str, Path],
+    problems: Problems,
+    faulty: Faulty = SOUND,
+) -> None:
+    """`folders` and `tokenizers` are those of the models that are known so far."""
+    sound = {}
     for name, folder in folders.items():
-        with at(where, f"models.{name}"):
-            check_config(folder)
-            read_packing(folder)
-            model = foreseen(folder)
-        if reference := config.models[name].reference:
-            with at(where, f"models.{name}.reference"):
-                _check_reference(name, reference, folders)
+        if (key := f"models.{name}") not in problems:
+            with problems.at(key):
+                check_config(folder)
+                read_packing(folder)
+                sound[name] = folder
+    for name, folder in sound.items():
+        if (reference := config.models[name].reference) in sound:
+            with problems.at(f"models.{name}.reference"):
+                _check_original(name, reference, sound)
+                _check_tokens(config, name, reference, sound, tokenizers)
         # A search leaves out the candidates that do not suit the model.
         for key, variant in {} if config.is_searched else config.variants_of(name).items():
-            with at(where, f"variants.{key}"):
+            with problems.at(f"variants.{key}"):
                 check_variant(variant, name, folder)
-        if model:
-            _check_lengths(config, name, model.context, where)
+        if model := foreseen(folder):
+            _check_lengths(config, name, model.context, problems, faulty)
 
 
 def check_variant(variant: Variant, name: str, folder: Path) -> None:
@@ -277,10 +363,9 @@ def check_variant(variant: Variant, name: str, folder: Path) -> None:
         _check_guessed_widths(variant, name, guessed_widths(folder))
 
 
-def _check_reference(name: str, reference: str, folders: Mapping[str, Path]) -> None:
+def _check_original(name: str, reference: str, folders: Mapping[str, Path]) -> None:
+    """A GPTQ or AWQ checkpoint's reference is the float model that it was made from."""
     if not read_packing(folders[name]):
-        raise AssayError("a float model is measured against itself. Leave reference out.")
-    if reference not in folders:
         return
     if read_packing(folders[reference]):
         raise AssayError(f"{reference} is quantized too. Name the float model.")
@@ -289,6 +374,49 @@ def _check_reference(name: str, reference: str, folders: Mapping[str, Path]) -> 
         raise AssayError(
             f"{reference} has other sizes than {name}. Name the model that it was made from."
         )
+
+
+def _check_tokens(
+    config: Config,
+    name: str,
+    reference: str,
+    folders: Mapping[str, Path],
+    tokenizers: Mapping[str, Path],
+) -> None:
+    """Both are given the reference's token ids, and their logits are compared one by one."""
+    pair, remedy = (name, reference), "Name a model with the same tokens, or leave reference out."
+    sizes = [_logits_of(folders[one]) for one in pair]
+    if name in tokenizers and reference in tokenizers:
+        files = vocabulary_files(tokenizers[name], tokenizers[reference])
+        if sizes[0] == sizes[1] and are_copies(*files):
+            return
+        own, theirs = read = [read_vocabulary(path) for path in files]
+        if (token := theirs.first_difference(own)) is not None:
+            here = f"{own.ids[token]} in {name}" if token in own.ids else f"not in {name}"
+            raise AssayError(
+                f"the token {token!r:.40} is {theirs.ids[token]} in {reference} and {here}, so "
+                f"their logits cannot be compared. {remedy}"
+            )
+        for n, one in enumerate(pair):
+            # An adapter's config is its base's, so only its tokenizer shows that it adds rows.
+            if read[n].size > sizes[n] > 0 and _is_adapter(config.models[one]):
+                sizes[n] = sizes[1 - n] if own.size == theirs.size else read[n].size
+    if all(sizes) and sizes[0] != sizes[1]:
+        raise AssayError(
+            f"{name} has a vocabulary of {sizes[0]:,} and {reference} one of {sizes[1]:,}, so "
+            f"their logits cannot be compared. {remedy}"
+        )
+
+
+def _logits_of(folder: Path) -> int:
+    """0 if the config does not say."""
+    model = foreseen(folder)
+    stated = model.vocabulary if model else text_config(folder).get("vocab_size")
+    return stated if isinstance(stated, int) else 0
+
+
+def _is_adapter(model: ModelEntry) -> bool:
+    return any(part.adapter for part in lineage(model))
 
 
 def _check_packed(variant: Variant, name: str, packing: Packing) -> None:
@@ -305,8 +433,9 @@ def _check_packed(variant: Variant, name: str, packing: Packing) -> None:
 
 def _check_abilities(variant: Variant, name: str, can: Abilities) -> None:
     lacked = list(variant.quantizer.lacks(can)) if variant.quantizer else []
-    for asked in [*lacked, *runtime_named(variant.runtime).lacks(variant, can)]:
-        raise _unsuited(asked, f"needs a family that is built directly, and {name} is traced")
+    why = f"needs a family that is built directly, and {name} is traced"
+    lacked += runtime_named(variant.runtime).lacks(variant, can)
+    refuse_all(_unsuited(asked, why) for asked in lacked)
 
 
 def _check_architecture(variant: Variant, name: str, model: Architecture) -> None:
@@ -331,14 +460,14 @@ def _needs_even_widths(variant: Variant) -> bool:
     return method is not None and not (method.takes_any_width and runtime.takes_short_groups)
 
 
-def _check_lengths(config: Config, name: str, context: int, where: str) -> None:
+def _check_lengths(
+    config: Config, name: str, context: int, problems: Problems, faulty: Faulty
+) -> None:
     calibrates = any(variant.is_calibrated for variant in config.variants_of(name).values())
     for key in ["parity", "calibration"] if calibrates else ["parity"]:
-        if (length := config.texts[key].length) > context:
-            raise AssayError(
-                f"{where}: {key}.length: {length} tokens exceed the context of {name}. "
-                f"Use {context} or less."
-            )
+        if (length := config.texts[key].length) > context and not faulty.touch(key):
+            why = f"{length} tokens exceed the context of {name}"
+            problems.add(f"{key}.length", f"{why}. Use {context} or less.")
 
 
 def _unsuited(asked: str, why: str) -> KeyProblem:

@@ -14,13 +14,15 @@ from assay.runtimes.card import QUALITY, code_span, title
 _SECTION = """\
 {heading}
 
-Against transformers in fp32, on {tokens} tokens of the text {text}. A KL depends on its text.
+Against {reference}, on {tokens} tokens of the text {text}. A KL depends on its text.{apart}
 The graph and the weights take {size:.1f} MB.
 
 | Device | Settings | Mean KL (nats) | p99 KL | Top-1 agreement | Perplexity ratio | Limits |
 |---|---|--:|--:|--:|--:|---|
 {rows}
 """
+_ITSELF = "transformers in fp32"
+_APART = " The figures include how far this model itself is from that one."
 _OUR_SECTION = re.compile(
     rf"\n{QUALITY}\n\n(Not measured yet.*\n?|Against transformers.*\nThe graph.*\n\n(\|.*\n?)+)"
 )
@@ -31,14 +33,23 @@ _ROW = (
 
 
 def write_card(
-    variant: Path, parities: Sequence[Path], limits: Mapping[str, Limits], output: Path
+    variant: Path,
+    parities: Sequence[Path],
+    limits: Mapping[str, Limits],
+    output: Path,
+    reference: Path | None = None,
 ) -> None:
-    """The folder's card is rewritten, and `output` is a copy. `limits` are by the settings' id."""
+    """The folder's card is rewritten, and `output` is a copy. `limits` are by the settings' id.
+
+    `reference` is the source of the model that it was measured against, if that is another.
+    """
     records = {path: ParityRecord.read(path) for path in parities}
     text, manifest = records[parities[0]].text, VariantManifest.read(variant)
     rows = [_row(path, record.figures, limits[path.stem]) for path, record in records.items()]
     section = _SECTION.format(
         heading=QUALITY,
+        reference=_ITSELF if reference is None else f"{_ITSELF} running {_named(reference)}",
+        apart="" if reference is None else _APART,
         tokens=text.tokens,
         text=code_span(text.text),
         size=manifest.size_bytes / 1e6,
@@ -74,6 +85,12 @@ def merged_card(theirs: str, was: str, now: str) -> str | None:
             return None
         theirs = theirs.replace(replaced, anchor + "".join(new[k:m]))
     return theirs
+
+
+def _named(source: Path) -> str:
+    named = origin(source)
+    at = f" at revision {code_span(revision)}" if (revision := named["revision"]) else ""
+    return f"{code_span(named['source'])}{at}"
 
 
 def _row(path: Path, figures: ParityFigures, limits: Limits) -> str:
