@@ -1,11 +1,13 @@
 // Plotly lets labels overlap. This finds each a free place in pixels, off the markers and the line.
-// `labels` are {x, y, text}, the most important first. Each gets an offset, or null if none is free.
-function placeLabels(labels, markers, line, width, height, font) {
+// `labels` are {x, y, text}, one for each marker, the most important first. A label lies at most
+// `reach` pixels from its marker. Returns their offsets, or null if any label has no place.
+function placeLabels(labels, line, { width, height, font, reach }) {
   "use strict";
   const HALF_HEIGHT = 8;
+  const BESIDE = 13; // from here on, the pointer to the marker is long enough to be seen
   const ruler = document.createElement("canvas").getContext("2d");
   ruler.font = font;
-  const taken = markers.map(({ x, y }) => ({ x, y, halfWidth: 8, halfHeight: 8 }));
+  const taken = labels.map(({ x, y }) => ({ x, y, halfWidth: 9, halfHeight: 9 }));
   line.slice(1).forEach((to, index) => {
     const from = line[index];
     const dots = Math.hypot(to.x - from.x, to.y - from.y) / 6;
@@ -20,24 +22,38 @@ function placeLabels(labels, markers, line, width, height, font) {
     taken.every((other) =>
       Math.abs(other.x - box.x) >= other.halfWidth + box.halfWidth ||
       Math.abs(other.y - box.y) >= other.halfHeight + HALF_HEIGHT);
+  const distance = (box, { x, y }) =>
+    Math.hypot(Math.max(Math.abs(x - box.x) - box.halfWidth, 0), Math.max(Math.abs(y - box.y) - HALF_HEIGHT, 0));
+  // A label that is nearer to another marker reads as that one's name.
+  const isClear = (box, own) => labels.every((other) => distance(box, other) >= distance(box, own) - 1);
 
-  return labels.map(({ x, y, text }) => {
+  function place(label, isStrict) {
+    const { x, y, text } = label;
     const halfWidth = ruler.measureText(text).width / 2 + 2;
-    for (const gap of [13, 24, 32]) {
+    const inward = Math.min(Math.max(x, halfWidth + 1), width - halfWidth - 1) - x;
+    for (let gap = isStrict ? BESIDE : 2 * BESIDE; gap <= (isStrict ? 3 * BESIDE : reach); gap += BESIDE) {
       const [side, rise] = [halfWidth + gap, HALF_HEIGHT + gap];
-      const inward = Math.min(Math.max(x, halfWidth + 1), width - halfWidth - 1) - x;
-      const offsets = [
-        [side, 0], [-side, 0], [inward, -rise], [inward, rise],
-        [side - 8, -rise], [side - 8, rise], [8 - side, -rise], [8 - side, rise],
-      ];
+      const offsets = [[side, 0], [-side, 0], [inward, -rise], [inward, rise]];
+      for (let step = gap; step > 0; step -= BESIDE) {
+        for (const [across, up] of [[1, -1], [1, 1], [-1, -1], [-1, 1]]) {
+          offsets.push([across * (side - 8), up * (HALF_HEIGHT + step)], [across * (halfWidth + step - 8), up * rise]);
+        }
+      }
       for (const [dx, dy] of offsets) {
         const box = { x: x + dx, y: y + dy, halfWidth, halfHeight: HALF_HEIGHT };
-        if (isFree(box)) {
+        if (isFree(box) && (!isStrict || isClear(box, label))) {
           taken.push(box);
           return { dx, dy };
         }
       }
     }
     return null;
-  });
+  }
+
+  const offsets = [];
+  for (const label of labels) {
+    offsets.push(place(label, true) ?? place(label, false));
+    if (!offsets.at(-1)) return null;
+  }
+  return offsets;
 }

@@ -1,54 +1,90 @@
 // Sorts, filters and pages the table. Only one page is in the document, so that it stays quick.
 (() => {
   "use strict";
-  const byId = (id) => document.getElementById(id);
   const body = byId("rows");
   const pageSize = Number(body.dataset.page);
-  const headers = [...document.querySelectorAll("#table th")];
   const collator = new Intl.Collator("en", { numeric: true });
-  let rows = [...body.rows, ...byId("later-rows").rows].map((element) => ({
-    element,
-    text: [...element.cells].map((cell) => cell.textContent).join(" ").toLowerCase(),
+  const columns = [...document.querySelectorAll("#table th")].map((header, index) => ({
+    header, index, key: header.dataset.key, title: header.textContent,
+    isNumeric: header.classList.contains("numeric"), isPercent: "percent" in header.dataset,
+    input: byId("column-filters").cells[index].firstElementChild,
+  }));
+  let rows = [...body.rows, ...byId("later-rows").rows].map((row) => ({
+    element: row,
+    texts: [...row.cells].map((cell) => cell.textContent.toLowerCase()),
+    values: [...row.cells].map((cell) => Number(cell.dataset.value)),
   }));
   byId("later-rows").remove();
-  let start = 0;
+  const reader = filterReader(columns, rows);
+  let [kept, start] = [rows, 0];
 
-  function show(from) {
-    start = from;
-    const words = byId("filter").value.toLowerCase().split(/\s+/);
-    const kept = rows.filter((row) => words.every((word) => row.text.includes(word)));
-    const page = kept.slice(start, start + pageSize);
-    body.replaceChildren(...page.map((row) => row.element));
+  function show(from, most = pageSize) {
+    const page = kept.slice(from, from + most);
+    const lines = document.createDocumentFragment();
+    for (const row of page) lines.append(row.element);
+    body.replaceChildren(lines);
+    const [matching, all] = [kept, rows].map((some) => some.length.toLocaleString("en"));
     byId("showing").textContent = kept.length
-      ? `Rows ${start + 1} to ${start + page.length} of ${kept.length.toLocaleString("en")}`
+      ? `Rows ${from + 1} to ${from + page.length} of ${matching}${kept.length < rows.length ? `, filtered from ${all}` : ""}`
       : "No row matches.";
-    byId("previous").disabled = start === 0;
-    byId("next").disabled = start + pageSize >= kept.length;
+    byId("previous").disabled = from === 0;
+    byId("next").disabled = from + pageSize >= kept.length;
     byId("previous").hidden = byId("next").hidden = kept.length <= pageSize;
   }
 
-  function sortBy(header, column) {
-    const sign = header.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-    for (const other of headers) other.removeAttribute("aria-sort");
-    header.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-    const isNumeric = header.classList.contains("numeric");
-    const compare = isNumeric ? (a, b) => a - b : collator.compare;
-    const keyed = rows.map((row) => {
-      const cell = row.element.cells[column];
-      const key = isNumeric ? Number(cell.dataset.value) : cell.textContent;
-      return { row, key, isEmpty: cell.textContent === "" };
-    });
-    // Empty cells go last in both directions.
-    keyed.sort((a, b) => (a.isEmpty || b.isEmpty ? a.isEmpty - b.isEmpty : sign * compare(a.key, b.key)));
-    rows = keyed.map(({ row }) => row);
-    show(0);
+  function turnTo(from) {
+    show((start = from < kept.length ? from : 0));
+    const filters = Object.fromEntries(columns.map(({ key, input }) => [key, input.value]));
+    remember({ start, filters, filter: byId("filter").value });
   }
 
-  headers.forEach((header, column) => {
-    header.querySelector("button").addEventListener("click", () => sortBy(header, column));
+  function filter(from = 0) {
+    const conditions = [];
+    for (const { input, ...column } of [{ input: byId("filter") }, ...columns]) {
+      const own = column.key ? reader.ofColumn(column, input.value) : reader.ofAny(input.value);
+      input.ariaInvalid = own.some((one) => one.problem);
+      conditions.push(...own);
+    }
+    const problems = conditions.flatMap((one) => one.problem ?? []);
+    kept = problems.length ? [] : rows.filter((row) => conditions.every((one) => one.keeps(row)));
+    const hints = new Set(conditions.flatMap((one) => one.hint ?? []));
+    const reading = [`Keeping: ${conditions.map((one) => one.reading).join("; ")}.`, ...hints];
+    byId("reading").textContent = conditions.length ? (problems.length ? problems : reading).join(" ") : "";
+    byId("reading").classList.toggle("problem", problems.length > 0);
+    byId("clear").hidden = !conditions.length;
+    turnTo(from);
+  }
+
+  function sortBy({ header, index, isNumeric }, direction) {
+    for (const other of columns) other.header.ariaSort = null;
+    header.ariaSort = direction;
+    const sign = direction === "ascending" ? 1 : -1;
+    const compare = isNumeric ? (a, b) => a.values[index] - b.values[index] : (a, b) => collator.compare(a.texts[index], b.texts[index]);
+    const isEmpty = (row) => row.texts[index] === "";
+    // Empty cells go last in both directions.
+    rows = [...rows].sort((a, b) => (isEmpty(a) || isEmpty(b) ? isEmpty(a) - isEmpty(b) : sign * compare(a, b)));
+  }
+
+  for (const column of columns) {
+    column.input.value = view.filters?.[column.key] ?? "";
+    column.input.addEventListener("input", () => filter());
+    if (view.sort?.[0] === column.key) sortBy(column, view.sort[1]);
+    column.header.querySelector("button").addEventListener("click", () => {
+      view.sort = [column.key, column.header.ariaSort === "ascending" ? "descending" : "ascending"];
+      sortBy(column, view.sort[1]);
+      filter();
+    });
+  }
+  byId("filter").value = view.filter ?? "";
+  byId("filter").addEventListener("input", () => filter());
+  byId("clear").addEventListener("click", () => {
+    for (const input of document.querySelectorAll("#table input")) input.value = "";
+    filter();
+    byId("filter").focus();
   });
-  byId("filter").addEventListener("input", () => show(0));
-  byId("previous").addEventListener("click", () => show(start - pageSize));
-  byId("next").addEventListener("click", () => show(start + pageSize));
-  show(0);
+  byId("previous").addEventListener("click", () => turnTo(start - pageSize));
+  byId("next").addEventListener("click", () => turnTo(start + pageSize));
+  addEventListener("beforeprint", () => show(0, Infinity));
+  addEventListener("afterprint", () => show(start));
+  filter(view.start);
 })();
