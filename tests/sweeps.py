@@ -1,11 +1,16 @@
 """The records of a run, without the run."""
 
+from pathlib import Path
+
+from assay import layout
 from assay.config import Config
 from assay.records import (
     AnswersRecord,
     BenchmarkRecord,
+    Entry,
     ParityFigures,
     ParityRecord,
+    RaceRecord,
     SkippedRecord,
     VariantManifest,
 )
@@ -29,12 +34,14 @@ DEFAULTS = {
     "settings": None,
     "limits": None,
     "threads": 2,
+    "disturbed": False,
+    "paces": (1,) * 5,  # how fast it is in each round of the race, over its usual
 }
 TORCH = {"runtime": "pytorch", "precision": "fp32", "kl": 0.0, "top1": 1.0}
 _ORIGIN = {"source": "b", "revision": None}
 
 
-def write_sweep(variants, batch=(1,), sequence=(8,), prompts=(), model="m", **grid):
+def write_sweep(variants, batch=(1,), sequence=(8,), prompts=(), model="m", goal=None, **grid):
     """Write the records of a run, and return its config. A rate of None skips a point."""
     facts = {name: DEFAULTS | own for name, own in variants.items()}
     keys = ("runtime", "precision", "settings", "limits")
@@ -43,16 +50,16 @@ def write_sweep(variants, batch=(1,), sequence=(8,), prompts=(), model="m", **gr
         variants={f"v{n}": {key: own[key] for key in keys} for n, own in enumerate(facts.values())},
         benchmark={"batch": list(batch), "sequence": list(sequence), **grid},
         answers={"prompts": list(prompts)},
+        goal=goal,
     )
     # Past the config's own check of names, on which the page must not depend.
     named = dict(zip(facts, config.variants.values(), strict=True))
     config = config.model_copy(update={"variants": named, "models": {model: config.models["m"]}})
     for subject in subjects(config):
-        _write_quality(subject, facts[subject.variant])
+        write_quality(subject, facts[subject.variant])
         for point in points(config):
-            own = facts[subject.variant].items()
-            at = {key: value(subject, *point) if callable(value) else value for key, value in own}
-            _timing(subject, point, at).write(subject.benchmark(*point))
+            timing_of(subject, point, facts[subject.variant]).write(subject.benchmark(*point))
+    write_race(config, facts)
     for subject in answering(config):
         text = facts[subject.variant]["text"]
         answers = [{"prompt": prompt, "text": text, "finish": "length"} for prompt in prompts]
@@ -75,7 +82,7 @@ def _conditions(subject, own, hardware):
     }
 
 
-def _write_quality(subject, own):
+def write_quality(subject, own):
     VariantManifest(
         **_ORIGIN,
         settings={"runtime": own["runtime"], "precision": own["precision"]},
@@ -89,10 +96,27 @@ def _write_quality(subject, own):
     ).write(subject.parity)
 
 
-def _timing(subject, point, own):
+def write_race(config, facts):
+    """Beside the entries of other models, which an earlier call may have written."""
+    point, path = config.goal_point("cpu"), Path(layout.RACE.format(device="cpu"))
+    entries = RaceRecord.read(path).entries if path.exists() else {}
+    for subject in subjects(config):
+        own, at = facts[subject.variant], (point.batch, point.sequence)
+        turns = {n: timing_of(subject, at, own, pace) for n, pace in enumerate(own["paces"])}
+        is_skipped = isinstance(turns[0], SkippedRecord)
+        entries[subject.id] = Entry(skipped=turns[0].skipped) if is_skipped else Entry(turns=turns)
+    RaceRecord(point=point, entries=entries).write(path)
+
+
+def timing_of(subject, point, own, pace=1):
+    own = {key: value(subject, *point) if callable(value) else value for key, value in own.items()}
     if own["rate"] is None:
         return SkippedRecord(skipped="past the context")
+    own |= {"rate": own["rate"] * pace, "first": own["first"] / pace}
+    first_s, decode_s = own["first"] / 1000, point[0] * 7 / own["rate"]
+    around = [1 + own["spread"] * step for step in (-0.5, -0.5, 0, 0.5, 0.5)]
     figures = {
+        "answer_ms": 1000 * (first_s + decode_s),
         "decode_tokens_per_s": own["rate"],
         "decode_p90_tokens_per_s": own["rate"] * (1 - own["spread"] / 2),
         "decode_spread": own["spread"],
@@ -108,6 +132,9 @@ def _timing(subject, point, own):
     return BenchmarkRecord(
         point=work | {"device": subject.device},
         figures=figures,
-        samples=[{"first_token_s": 1, "decode_s": 1, "cpu_s": 1}] * 5,
+        samples=[
+            {"first_token_s": first_s * by, "decode_s": decode_s / by, "cpu_s": 1} for by in around
+        ],
+        is_disturbed=own["disturbed"],
         **_conditions(subject, own, own["hardware"]),
     )

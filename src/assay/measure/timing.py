@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from assay.errors import AssayError
 from assay.generate.lookup import Drafter
 from assay.generate.loop import drafter_for, generate
 from assay.measure.machine import peak_memory_mb
-from assay.measure.noise import Neighbours, is_steady
+from assay.measure.noise import MARGIN, Neighbours, is_steady
 from assay.measure.trial import Trial, conditions, gpus_for, in_fresh_process, scratch_for
 from assay.progress import note
 from assay.records import BenchmarkRecord, SkippedRecord, TimedRun, TimingFigures
@@ -89,13 +90,22 @@ def time_undisturbed(session: Session, trial: Trial) -> tuple[list[TimedRun], bo
 
 def time_runs(session: Session, point: Point, prompts: Rows, budget_s: float = 0) -> list[TimedRun]:
     """Greedy generation of exactly `new_tokens`."""
-    drafter, runs = drafter_for(session), list[TimedRun]()
-    for _ in range(point.warmup):
-        _time_once(session, prompts, point.new_tokens, drafter)
-    while not (len(runs) == point.runs if point.runs else _are_enough(runs, budget_s)):
-        runs.append(_time_once(session, prompts, point.new_tokens, drafter))
+    once = partial(_time_once, session, prompts, point.new_tokens, drafter_for(session))
+    warmups = [once() for _ in range(point.warmup)]
+    runs = [once() for _ in range(point.runs or 1)]
+    if point.runs is None:
+        # A warm-up that was as fast as the run after it warmed nothing, and a long one is a sample.
+        is_long = runs[0].first_token_s + runs[0].decode_s > budget_s / _LEAST_RUNS
+        runs = [one for one in warmups[-1:] if is_long and _agree(one, runs[0])] + runs
+        while not _are_enough(runs, budget_s):
+            runs.append(once())
     note(f"timed {len(runs)} runs")
     return runs
+
+
+def _agree(warmup: TimedRun, run: TimedRun) -> bool:
+    pairs = (warmup.first_token_s, run.first_token_s), (warmup.decode_s, run.decode_s)
+    return all(early < (1 + MARGIN) * late for early, late in pairs)
 
 
 def _are_enough(runs: list[TimedRun], budget_s: float) -> bool:

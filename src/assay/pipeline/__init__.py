@@ -60,6 +60,7 @@ class Stage(ABC):
     carries_notes: ClassVar[bool] = False  # whether it repeats its inputs' licences and names
     takes_users_files: ClassVar[bool] = True  # in its folder, where no consumer would read them
     is_timed: ClassVar[bool] = False
+    is_half_serial: ClassVar[bool] = False  # for a small model, so two at a time finish sooner
     is_checkpoint: ClassVar[bool] = False  # whether its output decides which other jobs there are
 
     def __init_subclass__(cls) -> None:

@@ -33,6 +33,7 @@ _MARGIN = 2.5  # over what a job is known to hold: runtimes repack weights, allo
 # Minutes. A job reads its model once, and then computes. Both are for a billion weights.
 _START, _READING, _TOKEN = 5, 5, 0.001
 _CUDA_GAIN = 100
+_SMALL = 5e8  # weights
 _TURNS = 4  # of each contender in a race, whose later rounds have a time budget
 # On a cluster, whose nodes the submit host says nothing of: up to so many weights, so many threads.
 _THREADS = ((1e9, 4), (4e9, 8), (math.inf, 16))
@@ -58,6 +59,8 @@ class Resources:
             return int(min(chosen or usual, self.largest.cpus))
         if kind_of(job.wildcards.get("device", "cpu")) == "cuda":
             return max(1, usable_cores() // max(1, len(visible())))
+        if job.is_half_serial and 0 < self.weights(job.model) < _SMALL:
+            return max(1, (self._config.cores or usable_cores()) // 2)
         return usable_cores()
 
     def machine(self, job: Stage, threads: int) -> int:

@@ -114,8 +114,9 @@ class ResultRow:
     def add_timing(self, record: BenchmarkRecord, subject: Subject) -> None:
         self.speed, self.runs = record.figures, len(record.samples)
         spread = max(self.speed.decode_spread, self.speed.first_token_spread)
-        noise: Literal[steady, noisy] = "noisy" if is_noisy(spread) else "steady"
-        self.timing = "disturbed" if record.is_disturbed else noise
+        self.timing = (
+            "disturbed" if record.is_disturbed else "noisy" if is_noisy(spread) else "steady"
+        )
         _add_conditions(self, record, subject)
 
     def mark(self, status: Status, reason: str) -> None:

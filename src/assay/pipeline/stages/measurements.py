@@ -92,7 +92,7 @@ class Parity(Measurement):
     """Compare a variant's logits with the reference."""
 
     name, pattern, log_pattern = "parity", layout.PARITY, f"{{model}}/parity/{_WAY}.log"
-    record, unkeyed = ParityRecord, ("unshared",)
+    record, unkeyed, is_half_serial = ParityRecord, ("unshared",), True
 
     def inputs(self) -> dict[str, Stage]:
         reference = self.of(layout.REFERENCE, model=self.config.reference_of(self.model))
@@ -118,7 +118,7 @@ class Answers(Measurement):
     """Have a variant answer the report's prompts."""
 
     name, pattern, log_pattern = "answers", layout.ANSWERS, f"{{model}}/answers/{_WAY}.log"
-    record = AnswersRecord
+    record, is_half_serial = AnswersRecord, True
 
     def inputs(self) -> dict[str, Stage]:
         return super().inputs() | {"source": self.of(layout.SOURCE)}

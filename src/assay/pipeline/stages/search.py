@@ -24,10 +24,7 @@ class Checked(Stage):
         """All that a row of the summary is made of."""
         names = subject.names | {"settings": subject.settings.for_parity.id}
         tasks = [self.of(layout.TASK, **names, task=task) for task in self.config.tasks]
-        originals = [
-            self.of(layout.TASK_ORIGINAL, model=self.config.reference_of(subject.model), task=task)
-            for task in self.config.tasks
-        ]
+        originals = [task.inputs()["original"] for task in tasks]
         return [
             self.of(layout.VARIANT, **names),
             self.of(layout.PARITY, **names),
