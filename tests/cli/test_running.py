@@ -1,6 +1,7 @@
 """The workflow outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 from hatchling.builders.wheel import WheelBuilder
+from snakemake.cli import get_argument_parser
 
 import assay
 from assay.cli import main
@@ -91,9 +93,7 @@ def test_no_config_is_overwritten_or_left_behind(builds, capsys):
         ),
     ],
 )
-def test_what_snakemake_is_given(typed, passed, monkeypatch):
-    given = []
-    monkeypatch.setattr(os, "execv", lambda _, arguments: given.extend(arguments))
+def test_what_snakemake_is_given(typed, passed, given):
     assert main(["init"]) == main(["run", *typed.format(Path.cwd()).split()]) == 0
     assert given[given.index("--snakefile") + 2 :] == passed.split()
 
@@ -101,8 +101,39 @@ def test_what_snakemake_is_given(typed, passed, monkeypatch):
 @pytest.fixture
 def given(monkeypatch):
     arguments = []
-    monkeypatch.setattr(os, "execv", lambda _, own: arguments.extend(own))
+    monkeypatch.setattr(sys, "argv", sys.argv)  # so that it is restored
+    monkeypatch.setattr("snakemake.cli.args_to_api", lambda *_: not arguments.extend(sys.argv))
     return arguments
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_ours"),
+    [("-n", True), ("-R all", True), ("-nq", False), ("--list", False), ("--dag", False)],
+)
+def test_flags_that_ask_for_output_keep_snakemakes(flags, is_ours, given):
+    assert main(["init"]) == main(["run", *flags.split()]) == 0
+    assert ("--logger" in given) == is_ours
+
+
+@pytest.mark.parametrize(("flags", "passed"), [("--verbose", 0), ("--verb --verbose", 1)])
+def test_debugging_lines_take_verbose_twice(flags, passed, given):
+    assert main(["init"]) == main(["run", *flags.split()]) == 0
+    assert (given.count("--verbose"), "--logger" in given) == (passed, False)
+
+
+@pytest.mark.parametrize("arguments", ["run --help", "run OWNER/NAME -n -h"])
+def test_the_help_has_flags_that_snakemake_takes(arguments, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(arguments.split())
+    flags = set(re.findall(r"(?<= )--?[a-zA-Z][\w-]*", capsys.readouterr().out))
+    assert {"-n", "--cores", "--configfile", "--verbose"} <= flags
+    assert flags <= set(re.findall(r"--?[\w-]+", get_argument_parser().format_help()))
+    assert not CONFIG.exists()
+
+
+def test_a_target_in_the_place_of_the_model_gets_the_near_ones(capsys):
+    assert (main(["init"]), main(["run", "summary.csv"])) == (0, 1)
+    assert capsys.readouterr().err.endswith("The nearest are:\n  results/summary.csv\n")
 
 
 @pytest.mark.parametrize(
@@ -166,7 +197,8 @@ def test_the_wheel_carries_the_workflow(builds, tmp_path):
     run = "-m", "assay", "run", builds.root / "model"
     planned = python(*run, "-n", "-d", "planned", **keys)
     assert (planned.returncode, Path("planned/config.yaml").exists()) == (0, True)
-    assert f"{installed}/assay/shipped/profiles/default" in planned.stdout
+    assert "would take about" in planned.stdout
+    assert (installed / "snakemake_logger_plugin_assay" / "__init__.py").exists()
 
     Path("text.txt").write_text(TEXT, encoding="utf-8")
     config = yaml.safe_load(Path("planned/config.yaml").read_text())
@@ -179,6 +211,8 @@ def test_the_wheel_carries_the_workflow(builds, tmp_path):
     CONFIG.write_text(yaml.safe_dump(config))
     profile = "results/model/profile/static/cpu/default/b2-s40"
     assert python(*run, "results/report.html", profile, "--cores", 2, **keys).returncode == 0
+    (log,) = Path(".snakemake/log").iterdir()
+    assert f"{installed}/assay/shipped/Snakefile" in log.read_text()
     report = Path("results/report.csv").read_text()
     assert report.count(",ok,") == 2
     assert f"instruction_set={usable_instruction_sets()[0]}" in report

@@ -1,5 +1,6 @@
 """The config that `assay init` writes passes preflight, and each of its variants can be built."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from assay.sources.samples import read_tokens
 from as_brought import ROW, edit_json, write_adapter, write_wrapper
 from builds import Builds, load
 from project import Project
-from tiny import oracle, shared, write_model
+from tiny import ROOT, oracle, shared, write_model
 
 ODD = {
     "width": {"intermediate_size": 250},
@@ -35,6 +36,20 @@ def initialized(source):
     assert main(["init", str(source)]) == 0
     check_local(config := load_config([Path("config.yaml")]), "config.yaml")
     return config
+
+
+def test_a_name_means_the_same_in_both_shipped_configs():
+    one, other = (load_config([ROOT / p]).variants for p in ("config.yaml", "config/config.yaml"))
+    assert "onnx-int4" in (names := one.keys() & other.keys())
+    assert {name: one[name] for name in names} == {name: other[name] for name in names}
+
+
+def test_the_commented_tasks_and_goal_are_a_valid_config():
+    text = (ROOT / "config" / "config.yaml").read_text()
+    Path("c.yaml").write_text(re.sub(r"(?m)^# (?=tasks:|goal:|answers:|  \w+: [{\[f])", "", text))
+    config = load_config([Path("c.yaml")])
+    assert (list(config.tasks), config.goal.best) == (["tickets", "piqa"], "first_token_ms")
+    assert config.tasks["tickets"].prompt == "Ticket: {text}\nTopic:"
 
 
 @pytest.mark.parametrize("name", [*ODD, "shared"])

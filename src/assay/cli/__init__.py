@@ -11,16 +11,34 @@ from assay import __version__
 from assay.errors import AssayError, describe, redact
 
 _RUN = """\
-Build, verify and time a model's variants, and write results/report.html. MODEL is a hub id or a
-folder, for which a config.yaml is written first if there is none. Everything after it goes to
-Snakemake, such as -n, --cores 4 or a target under results/."""
+Build, verify and time a model's variants, and write results/report.html.
+
+  MODEL                 a hub id or a folder; config.yaml is written for it
+                        if there is none
+  TARGET                a path under results/, such as results/summary.csv
+                        for quality alone (default: results/report.csv)
+
+the usual flags:
+  -n, --dry-run         list what would run and why, with time and disk
+  -c, --cores N         use at most N cores (default: all)
+  -d, --directory DIR   work in DIR, which has config.yaml and results/
+  --configfile FILE     use FILE in place of config.yaml
+  -R, --forcerun RULE   run a rule's jobs again, such as benchmark
+  --resources mem_mb=N  cap the memory of the jobs that run at a time
+  --profile slurm       submit the jobs to Slurm
+  --sdm conda           run each job in its tested conda environment
+  --list                list the rules
+  --verbose             show Snakemake's own output; twice for debugging
+
+Any other flag goes to Snakemake too: see snakemake --help."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    # argparse cannot leave flags that it does not know in their order.
-    passes_on = arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"])
-    parsed = _parse(arguments[:1] if passes_on else arguments)
+    if arguments[:1] == ["run"]:  # argparse cannot leave flags that it does not know in their order
+        parsed = _parse(["run", *{"-h", "--help"}.intersection(arguments)])
+    else:
+        parsed = _parse(arguments)
     parsed.rest = arguments[1:]
     try:
         module, function = parsed.command.split(":")
@@ -71,8 +89,9 @@ def _parser() -> argparse.ArgumentParser:
 
     init = command("init", "running:init", "write a commented config.yaml")
     init.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
-    usage = "assay run [MODEL] [Snakemake's flags and targets]"
-    command("run", "running:run", "run the workflow here", usage=usage, description=_RUN)
+    usage = "assay run [MODEL] [TARGET ...] [FLAG ...]"
+    run = command("run", "running:run", "run the workflow here", usage=usage, description=_RUN)
+    run.formatter_class = argparse.RawDescriptionHelpFormatter
 
     clean = command("clean", "running:clean", "remove what the config no longer needs")
     clean.add_argument("-n", "--dry-run", action="store_true", help="only list it")

@@ -1,28 +1,30 @@
 """`assay init`, `assay run` and `assay clean`."""
 
 import io
-import json
 import os
-import re
 import sys
-from argparse import Namespace
-from contextlib import chdir, redirect_stderr, suppress
+from argparse import ArgumentParser, Namespace
+from contextlib import chdir, redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
 
 from assay import HOME
-from assay.config import ModelEntry
+from assay.cli.template import config_for
 from assay.config.loading import load_config, origin, read_yaml
 from assay.config.text import user_path
-from assay.errors import AssayError, DownloadError
-from assay.model import check_config, foreseen, guessed_context, guessed_widths
-from assay.model.configuration import text_config
-from assay.model.outline import is_odd
-from assay.runtimes.onnx.constraints import obstacle
-from assay.sources.lineage import local_base
-from assay.sources.quantization_config import read_packing
+from assay.errors import AssayError
 
 _CONFIG = Path("config.yaml")
+# Snakemake's flags, as its parser names them, that ask for its own output or run no job.
+_OWN_OUTPUT = (
+    *("verbose", "quiet", "logger", "printshellcmds", "show_failed_logs", "debug", "debug_dag"),
+    *("lint", "list_rules", "list_target_rules", "print_compilation", "containerize", "archive"),
+    *("dag", "rulegraph", "filegraph", "d3dag", "summary", "detailed_summary", "report"),
+    *("reporter", "list_changes", "list_input_changes", "list_params_changes", "list_untracked"),
+    *("list_conda_envs", "conda_create_envs_only", "conda_cleanup_envs", "cleanup_metadata"),
+    *("cleanup_shadow", "container_cleanup_images", "delete_all_output", "delete_temp_output"),
+    *("generate_unit_tests", "unlock", "touch", "immediate_submit"),
+)
 
 
 def init(parsed: Namespace) -> None:
@@ -40,7 +42,7 @@ def run(parsed: Namespace) -> None:
         raise AssayError("this needs Snakemake. Install llm-assay with its dependencies.")
     own = ["--snakefile", str(HOME / "Snakefile")]
     flags = _targets_first(_with_shipped_profile(flags))
-    asked = _as_snakemake_reads([*own, *flags])
+    _, asked = _as_snakemake_reads([*own, *flags])
     if not asked.configfile:
         _prepare(model, Path(asked.directory or "."))
     elif model is not None:
@@ -49,8 +51,29 @@ def run(parsed: Namespace) -> None:
         read_yaml(Path(path))  # Snakemake reads it first, with no limits and with tracebacks
     if not (asked.cores or asked.jobs) and asked.executor in (None, "local", "dryrun", "touch"):
         own += ["--cores", "all"]
+    if not any(getattr(asked, name) for name in _OWN_OUTPUT):
+        own = ["--logger", "assay", *own]
+    # Snakemake's own --verbose adds its debugging lines, so that takes the flag twice.
+    if verbose := next((flag for flag in flags if _spells(flag, "--verbose", "--verb")), None):
+        flags.remove(verbose)
     sys.stdout.flush()
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", *own, *flags])
+    _snakemake([*own, *flags])
+
+
+def _snakemake(flags: list[str]) -> None:
+    """In this process, which has imported it already."""
+    from snakemake.cli import args_to_api
+
+    sys.argv = ["snakemake", *flags]  # which its log starts with
+    parser, asked = _as_snakemake_reads(flags)
+    try:
+        succeeded = args_to_api(asked, parser)
+    except OSError:
+        raise
+    except Exception as error:  # of flags that do not go together; it reports any later one itself
+        raise _refused(str(error)) from None
+    if not succeeded:
+        sys.exit(1)
 
 
 def clean(parsed: Namespace) -> None:
@@ -61,21 +84,25 @@ def clean(parsed: Namespace) -> None:
         clean_results(load_config(files), origin(files, None), parsed.dry_run)
 
 
-def _as_snakemake_reads(flags: list[str]) -> Namespace:
+def _as_snakemake_reads(flags: list[str]) -> tuple[ArgumentParser, Namespace]:
     """With what its profiles set. Flags can be joined, shortened and repeated in many ways."""
     from snakemake.cli import parse_args
 
-    said = io.StringIO()  # which profiles it uses, as it will say again
+    said = io.StringIO()  # which profiles it uses
     try:
         with redirect_stderr(said):
-            return parse_args(flags)[1]
+            return parse_args(flags)
     except SystemExit as stop:
         if not stop.code:  # it has printed its help or its version
             raise
         why = said.getvalue().strip().rpartition("\n")[2].partition("rror: ")[2]
     except Exception as error:  # the parsers of its values share no narrower class
         why = str(error)
-    raise AssayError(f"Snakemake refuses the flags: {why.rstrip('. ')}. See snakemake --help.")
+    raise _refused(why)
+
+
+def _refused(why: str) -> AssayError:
+    return AssayError(f"Snakemake refuses the flags: {why.rstrip('. ')}. See snakemake --help.")
 
 
 def _with_shipped_profile(flags: list[str]) -> list[str]:
@@ -131,8 +158,15 @@ def _prepare(model: str | None, folder: Path) -> None:
             raise AssayError(
                 f"{folder / _CONFIG} is here already, and does not have {model}. Add it under "
                 "models and run assay run alone, or use another folder. A target starts with "
-                "results/."
+                f"results/{_near_targets(model)}"
             )
+
+
+def _near_targets(typed: str) -> str:
+    from assay.pipeline.targets import near
+
+    found = near(typed, load_config([_CONFIG]))
+    return "\n  ".join([". The nearest are:", *found]) if found else "."
 
 
 def _names(model: str) -> bool:
@@ -146,85 +180,3 @@ def _write(model: str | None) -> None:
     with _CONFIG.open("x", encoding="utf-8") as file:
         file.write(text)
     print(f"Wrote {_CONFIG.absolute()}.")
-
-
-_MODEL = re.compile(r"(?<=^models:\n)  \S+ \S+", re.MULTILINE)
-_LENGTHS = re.compile(r"(?<=length: )\d+|(?<=context: )\d+")
-_SEQUENCES = re.compile(r"(?<=sequence: )\[.*\]")
-# It passes over a variant with our kernels, and a static one, which has braces within.
-_FUSED = re.compile(r"\{runtime: onnxruntime(?![^{}]*kernels)[^{}]*(?=\})")
-_NEW_TOKENS = 32
-
-
-def config_for(source: str | None) -> str:
-    text = (HOME / "config" / "config.yaml").read_text(encoding="utf-8")
-    if source is None:
-        return text
-    model = ModelEntry(source=source)
-    line = f"  {_plain(_name_for(model))}: {_plain(source)}"
-    # A hub that is down is left to the workflow, which then says what does not suit the model.
-    with suppress(DownloadError):
-        text = _fitted(text, _config_folder(model))
-    return _MODEL.sub(lambda _: line, text)
-
-
-def _config_folder(model: ModelEntry) -> Path:
-    if folder := local_base(model):
-        return folder
-    from assay.sources.hub import fetch_config
-
-    return fetch_config(model)
-
-
-def _fitted(text: str, folder: Path) -> str:
-    """Without the variants and the lengths that the workflow would refuse for this model."""
-    check_config(folder)
-    if architecture := foreseen(folder):
-        context: int | None = architecture.context
-        widths = [matrix.inputs for matrix in architecture.matrices]
-        if obstacle(architecture):
-            text = _FUSED.sub(r"\g<0>, portable: true", text)
-    else:
-        if "vision_config" in text_config(folder):  # most such types have no causal model
-            from assay.model.traced.probe import check_type
-
-            check_type(folder, own_code=True)
-        context, widths = guessed_context(folder), guessed_widths(folder)
-        text = _without(_without(text, "static:"), "kernels:").replace(", method: gptq", "")
-    if packing := read_packing(folder):
-        other = "int8" if packing.bits == 4 else "int4"
-        text = _without(text, f"precision: {other}").replace(", method: gptq", "")
-    if any(map(is_odd, widths)):
-        text = _without(text, "precision: int4").replace("openvino-int8", "openvino-fp16")
-        text = text.replace("openvino, precision: int8", "openvino, precision: fp16")
-    return text if context is None else _shortened(text, context)
-
-
-def _shortened(text: str, context: int) -> str:
-    new_tokens = min(_NEW_TOKENS, context // 2)
-    longest = context - new_tokens
-
-    def sequences(found: re.Match[str]) -> str:
-        return str(sorted({min(length, longest) for length in json.loads(found[0])}))
-
-    text = _LENGTHS.sub(lambda length: str(min(int(length[0]), context)), text)
-    text = text.replace("window: 128", f"window: {min(128, context // 4)}")
-    text = text.replace(f"new_tokens: {_NEW_TOKENS}", f"new_tokens: {new_tokens}")
-    return _SEQUENCES.sub(sequences, text)
-
-
-def _without(text: str, key: str) -> str:
-    return re.sub(rf"^  .*\{{runtime: .*{key}.*\n", "", text, flags=re.MULTILINE)
-
-
-def _name_for(model: ModelEntry) -> str:
-    last = model.folder.resolve().name if model.is_local else model.source.rpartition("/")[2]
-    name = re.sub(r"[^a-z0-9._]+", "-", last.lower())[:80].strip("._-")
-    is_taken = name == "logs" or name.startswith(("report.", "summary."))
-    return f"model-{name}".rstrip("-") if is_taken or not name else name
-
-
-def _plain(text: str) -> str:
-    """As a YAML scalar."""
-    is_safe = re.fullmatch(r"[\w./][\w./-]*", text) and text.lower() != "null"
-    return text if is_safe else json.dumps(text, ensure_ascii=False)
