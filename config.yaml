@@ -9,12 +9,12 @@ variants:
   onnx-fp32:     {runtime: onnxruntime, precision: fp32}
   onnx-fp16:     {runtime: onnxruntime, precision: fp16}
   onnx-int8:     {runtime: onnxruntime, precision: int8}
-  onnx-int4:     {runtime: onnxruntime, precision: int4}
-  onnx-gptq:     {runtime: onnxruntime, precision: int4, method: gptq}
+  onnx-rtn:      {runtime: onnxruntime, precision: int4}
+  onnx-int4:     {runtime: onnxruntime, precision: int4, method: gptq}
   onnx-kernels:  {runtime: onnxruntime, precision: int4, method: gptq, kernels: assay}
   openvino-fp16: {runtime: openvino, precision: fp16}
   openvino-int8: {runtime: openvino, precision: int8}
-  openvino-gptq: {runtime: openvino, precision: int4, method: gptq}  # the weights of onnx-gptq
+  openvino-gptq: {runtime: openvino, precision: int4, method: gptq}  # the weights of onnx-int4
 
 benchmark:
   batch: [1, 4]

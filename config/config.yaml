@@ -39,3 +39,15 @@ benchmark:
 # The report shows each variant's answers side by side.
 # answers:
 #   prompts: [What is the capital of France?]
+
+# Your own labelled rows, or a task of lm-evaluation-harness, score each variant: docs/tasks.md.
+# tasks:
+#   tickets: {data: tickets.csv, prompt: "Ticket: {text}\nTopic:", answer: label, choices: [billing, bug]}
+#   piqa: {lm_eval: piqa}
+
+# What you need: docs/goals.md. The winner is the best of the variants that meet every requirement.
+# With a goal you may leave the variants out, and the workflow searches for them.
+# goal:
+#   best: first_token_ms
+#   at: {batch: 1, sequence: 400, new_tokens: 3}
+#   require: {folder_mb: 120, first_token_ms: 300, kl_mean: 0.1, tickets_drop: 0.01}
