@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from assay import layout
 from assay.config import Config
+from assay.config.candidates import narrowed
 from assay.errors import AssayError
 from assay.pipeline import STAGES, Stage, store
 from assay.pipeline.adopt import METADATA, adopt, adoptable, unlink_metadata
 from assay.pipeline.lock import lock_folder
 from assay.pipeline.plan import stored
 from assay.pipeline.preflight import refuse_inputs_in_results
+from assay.pipeline.stages.search import last_rounds
 from assay.pipeline.stages.tables import Report
 from assay.pipeline.stages.weights import recipes
 from assay.records import Record
@@ -59,7 +61,7 @@ def clean_results(config: Config, where: str, is_dry_run: bool) -> None:
 
 
 def leftovers(config: Config) -> list[Leftover]:
-    needed = _needed_by(Report(config, {}))
+    needed = _needed_by(Report(config, {})) | _needed_by_candidates(config)
     found = [
         leftover
         for job in _on_disk(config)
@@ -87,9 +89,22 @@ def _needed_by(target: Stage) -> set[Path]:
     return needed
 
 
+def _needed_by_candidates(config: Config) -> set[Path]:
+    """Until a search has ended, any of them may yet be tried."""
+    if not config.is_searched or all(last.is_last for last in last_rounds(config).values()):
+        return set()
+    every = narrowed(config, dict.fromkeys(config.models, config.variants))
+    return _needed_by(Report(every, {}))
+
+
 def _is_on_request(job: Stage) -> bool:
-    """No table needs a profile or a GPTQ checkpoint. Each stays while the config has its owner."""
+    """No table needs a profile or a GPTQ checkpoint. Each stays while the config has its owner.
+
+    The config that a search wrote always stays, since it may be the one in use.
+    """
     config, names = job.config, job.wildcards
+    if job.pattern == layout.TRIED:
+        return True
     if job.pattern not in (layout.PROFILE, layout.CHECKPOINT) or job.model not in config.models:
         return False
     return names.get("variant") in config.variants or names.get("recipe") in recipes(config)
