@@ -178,6 +178,8 @@ def in_german(text):
     "save",
     [
         in_german,
+        lambda text: in_german(text).replace("2,1e-07", "2.1e-07"),
+        lambda text: text.replace("m,v,", "M,v,").replace("built-in", "Built-in"),
         lambda text: "\ufeffMy results\r\n\r\n" + text.replace("\n", "\r\n") + ",,,\r\n",
         lambda text: text.replace(",", "\t").replace("2.1e-07", "2.10E-07"),
         lambda text: text.replace("1200,", '"1,200.00",').replace("0.9,", "90%,"),

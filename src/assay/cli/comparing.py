@@ -1,6 +1,7 @@
 """`assay compare`."""
 
 import os
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -17,7 +18,8 @@ _OF_A_SUMMARY = ("size_mb", "kl_mean")
 
 def compare(parsed: Namespace) -> None:
     found = compare_tables(_table(parsed.old), _table(parsed.new))
-    print(*found.lines(), "", sep="\n", flush=True)
+    text, encoding = "\n".join(found.lines()), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n", flush=True)
     if found.worse:
         raise AssayError(found.verdict)
     print(found.verdict)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from assay.config.goal import Column, columns_with
 from assay.errors import AssayError
 from assay.report import GridPoint, at, count, name_of, number, series
-from assay.report.saved import STATUSES, SavedRow, SavedTable, Subject
+from assay.report.saved import STATUSES, SavedRow, SavedTable
 
 DRIFT = 0.25  # a machine that runs a fifth slower takes a quarter longer
 _Z = 1.96  # standard errors, for 95%
@@ -99,13 +99,13 @@ def compare(old: SavedTable, new: SavedTable) -> Comparison:
         result.unjudged[f"timings, which {'NEW' if old.is_timed else 'OLD'} does not have"] = {}
     judge = _Judge(result)
     for subject in dict.fromkeys(subjects):
-        who = _who(subject, names_models, names_devices)
         was, now = before.get(subject, {}), new.rows.get(subject, {})
+        who = _who(now or was, names_models, names_devices)
         if old.is_timed != new.is_timed:
             was, now = _as_summary(was), _as_summary(now)
         judge.subject(who, was, now)
     if not result.shared:
-        has = [series(dict.fromkeys(map(_in_full, table.rows))) for table in (old, new)]
+        has = [series(_who(one, True, True) for one in t.rows.values()) for t in (old, new)]
         raise AssayError(
             f"{old.path} and {new.path} share no row, so nothing was compared. The first has "
             f"{has[0]}; the second has {has[1]}. Rows are matched by model, variant, device, "
@@ -165,9 +165,11 @@ class _Judge:
     def _other_reference(self, old: SavedRow, new: SavedRow) -> str:
         """An entry of `models` may have been renamed, or have been given another source."""
         names = [row.text("parity_model") or row.text("model") for row in (old, new)]
-        sources = [known.get(name) for known, name in zip(self._sources, names, strict=True)]
+        sources = [
+            known.get(name.lower(), "") for known, name in zip(self._sources, names, strict=True)
+        ]
         was, now = sources if all(sources) else names
-        return "" if was == now else f"the reference was {was} and is {now}"
+        return "" if was.lower() == now.lower() else f"the reference was {was} and is {now}"
 
     def _task(self, who: str, task: str, old: SavedRow, new: SavedRow) -> None:
         name, score = self._tasks[task], [f"{task}_score"]
@@ -295,13 +297,11 @@ def _as_summary(points: Points) -> Points:
     return {None: min(rows, key=lambda row: STATUSES.index(row.status))} if points else {}
 
 
-def _who(subject: Subject, names_model: bool, names_device: bool) -> str:
-    of, on = f" of {subject.model}" * names_model, f" on {subject.device}" * names_device
-    return f"{name_of(subject.variant, subject.settings)}{of}{on}"
-
-
-def _in_full(subject: Subject) -> str:
-    return _who(subject, True, bool(subject.device))
+def _who(points: Points, names_model: bool, names_device: bool) -> str:
+    row = next(iter(points.values()))
+    of = f" of {row.text('model')}" * names_model
+    on = f" on {row.subject.device}" if names_device and row.subject.device else ""
+    return f"{name_of(row.text('variant'), row.subject.settings)}{of}{on}"
 
 
 def _where(points: list[GridPoint | None], of: Points) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from assay.config.base import either
 from assay.config.goal import COLUMNS
@@ -22,7 +23,7 @@ _COUNTS = ("batch", "sequence", "new_tokens", "threads", "parity_tokens", "group
 _OF_A_TASK = ("score", "drop", "drop_low", "drop_high", "changed", "rows")
 _ORIGINAL = "If a spreadsheet has changed the figures, take the original from results/history."
 _EMPTY = ("", "nan", "na", "n/a", "#n/a", "none", "null", "-", "\u2013", "\u2014")
-_GROUPING = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f\u2009](?=\d{3}(?!\d))")
+_GROUPING = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 # By the decimal mark. The other mark may separate thousands.
 _NUMBER = {
     mark: re.compile(
@@ -34,7 +35,7 @@ _NUMBER = {
 
 
 class Subject(NamedTuple):
-    """What has one size and one quality."""
+    """What has one size and one quality. In lower case, since no two names differ in that alone."""
 
     model: str
     variant: str
@@ -54,8 +55,8 @@ class SavedRow:
 
     @property
     def subject(self) -> Subject:
-        device, settings = self.text("device").lower(), self.text("settings").lower()
-        return Subject(self.text("model"), self.text("variant"), device, settings or DEFAULT)
+        model, variant, device, settings = (self.text(name).lower() for name in Subject._fields)
+        return Subject(model, variant, device, settings or DEFAULT)
 
     @property
     def point(self) -> GridPoint | None:
@@ -143,7 +144,7 @@ def _name(typed: object) -> str:
 
 def _text(cell: Any) -> str:
     """Without the mark that keeps a spreadsheet from running it, and safe for a terminal."""
-    text = "" if cell is None else " ".join(str(cell).split()).removeprefix("'")
+    text = "" if cell is None else " ".join(normalize("NFKC", str(cell)).split()).removeprefix("'")
     return text if text.isprintable() else "".join(filter(str.isprintable, text))
 
 
@@ -158,7 +159,7 @@ def _decimal_mark(rows: list[tuple[str, dict[str, str]]], numeric: set[str]) -> 
     for where, cells in rows:
         for name in numeric & cells.keys():
             cell = _bare(cells[name])
-            if "," in cell or "." in cell:
+            if ("," in cell or "." in cell) and "e" not in cell:
                 place = f"{where}: {name} is {cells[name]}"
                 fitting = [mark for mark, form in _NUMBER.items() if form.fullmatch(cell)]
                 if len(fitting) == 1:
@@ -178,7 +179,9 @@ def _decimal_mark(rows: list[tuple[str, dict[str, str]]], numeric: set[str]) -> 
 
 
 def _number(cell: str, mark: str, where: str) -> float:
-    if _NUMBER[mark].fullmatch(bare := _bare(cell)):
+    if "e" in (bare := _bare(cell)):  # then it has no thousands
+        mark = "," if "," in bare else "."
+    if _NUMBER[mark].fullmatch(bare):
         plain = bare.replace("," if mark == "." else ".", "").replace(",", ".")
         if math.isfinite(value := float(plain.removesuffix("%"))):
             return value / 100 if plain.endswith("%") else value
