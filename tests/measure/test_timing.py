@@ -55,6 +55,47 @@ def test_the_clock_covers_the_prompt_then_the_tokens_after_the_first(monkeypatch
     assert session.calls == [(3, 7, 0, False), *((3, 1, n, False) for n in range(7, 11))] * 6
 
 
+def scripted(monkeypatch, seconds):
+    """Each run takes the next of `seconds`, half for its first token."""
+    times = iter(seconds)
+
+    def once(*_):
+        half = next(times) / 2
+        return TimedRun(first_token_s=half, decode_s=half, cpu_s=0)
+
+    monkeypatch.setattr(timing, "_time_once", once)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [
+        ([9, *[0.1] * 99], 4),  # steady at once
+        ([9, *[0.1, 0.13] * 99], 27),  # until the budget is spent
+        ([9, *[0.001, 0.002] * 99], 50),
+        ([9, 5, 5], 2),
+        ([5, 5], 2),  # the warm-up was as fast, and counts
+    ],
+)
+def test_without_runs_it_samples_until_steady_or_out_of_time(monkeypatch, seconds, expected):
+    scripted(monkeypatch, seconds)
+    point = POINT.model_copy(update={"warmup": 1, "runs": None})
+    runs = time_runs(Clocked(), point, [[0]], budget_s=3)
+    assert (len(runs), max(run.decode_s for run in runs) < 4) == (expected, True)
+
+
+@pytest.mark.parametrize(
+    ("excesses", "kept", "is_disturbed"),
+    [([-1], 1, False), ([0.8, -1], 2, False), ([0.8, 0.3, 0.9], 2, True)],
+)
+def test_a_disturbed_timing_is_repeated_and_then_marked(monkeypatch, excesses, kept, is_disturbed):
+    scripted(monkeypatch, [2, 4, 6])
+    monkeypatch.setattr(timing.Neighbours, "excess", lambda _: excesses.pop(0))
+    monkeypatch.setattr(Trial, "prompts", lambda _: [[0]])
+    point = POINT.model_copy(update={"warmup": 0, "runs": 1})
+    (run,), marked = timing.time_undisturbed(Clocked(), trial("folder", point))
+    assert (run.decode_s, marked, excesses) == (kept, is_disturbed, [])
+
+
 def test_summary_figures():
     figures = [(0.1, 30), (0.2, 20), (0.3, 10)]
     runs = [TimedRun(first_token_s=s, decode_s=12 / rate, cpu_s=1) for s, rate in figures]
@@ -65,6 +106,7 @@ def test_summary_figures():
             "first_token_p90_ms": 280,
             "first_token_spread": 0.8,
             "prompt_tokens_per_s": 105,
+            "answer_ms": 800,
             "decode_tokens_per_s": 20,
             "decode_p90_tokens_per_s": 12,
             "decode_spread": 0.8,

@@ -6,7 +6,8 @@ import pytest
 
 from assay.artifact import write_csv
 from assay.config import Limits
-from assay.records import FailedRecord
+from assay.config.goal import COLUMNS
+from assay.records import FailedRecord, ParityFigures, TimingFigures
 from assay.report.grid import subjects
 from assay.report.rows import breaches, report_rows, summary_rows
 from assay.report.tables import columns, write_report, write_summary
@@ -15,13 +16,14 @@ from sweeps import TORCH, quality
 from tiny import ROOT
 
 SUMMARY = """model variant runtime precision exporter method group_size device settings
-status reason size_mb bits_per_weight kl_mean kl_p99 top1_agreement perplexity_ratio max_logit_diff
+status reason size_mb folder_mb bits_per_weight
+kl_mean kl_p99 top1_agreement perplexity_ratio max_logit_diff
 kl_cached kl_ragged path_kl parity_model parity_text parity_tokens compute runtime_settings threads
 hardware versions source revision tokenizer"""
 PER_POINT = """batch sequence new_tokens prompt status reason decode_tokens_per_s
 decode_p90_tokens_per_s decode_spread decode_speedup first_token_ms first_token_p90_ms
-first_token_spread first_token_speedup prompt_tokens_per_s load_ms read_ms compile_ms peak_memory_mb
-gpu_memory_mb cpu_percent python_percent runs"""
+first_token_spread first_token_speedup prompt_tokens_per_s answer_ms load_ms read_ms compile_ms
+peak_memory_mb gpu_memory_mb cpu_percent python_percent runs timing"""
 
 
 @pytest.fixture
@@ -110,6 +112,19 @@ def test_no_cell_starts_a_formula_or_breaks_its_row(tmp_path, text):
     with (tmp_path / "t.csv").open(newline="", encoding="utf-8") as file:
         rows = list(csv.reader(file))
     assert rows == [["text", "number"], [text if text[0] == "a" else f"'{text}", "-1.5"]]
+
+
+@pytest.mark.parametrize(
+    ("facts", "expected"),
+    [({}, "steady"), ({"spread": 1.07}, "noisy"), ({"disturbed": True}, "disturbed")],
+)
+def test_a_timing_says_how_far_it_can_be_trusted(report, facts, expected):
+    assert report(**facts)["timing"] == expected
+
+
+def test_a_goal_can_name_every_measured_column():
+    figures = {*TimingFigures.model_fields, *ParityFigures.model_fields}
+    assert figures <= COLUMNS.keys() <= set(columns(with_grid=True))
 
 
 def test_gpu_memory_is_empty_unless_it_was_measured(report):

@@ -1,11 +1,13 @@
 """What the user needs of a variant, and the columns in which that can be said."""
 
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from assay.config.base import AnyCase, Count, Number, Section, Whole, each_once
+from assay.config.base import AnyCase, Count, Number, Section, Several, Whole, each_once, suggest
+from assay.config.candidates import candidates
 
 Source = Literal["size", "parity", "task", "timing"]
 
@@ -74,6 +76,15 @@ class GoalPoint(Section):
     new_tokens: Annotated[Whole, Field(ge=2)] | None = None
 
 
+def _names_candidates(pattern: str) -> str:
+    names = list(candidates("cpu"))
+    if not any(fnmatchcase(name, pattern) for name in names):
+        raise ValueError(
+            f"{pattern!r:.80} is no candidate of the search. {suggest(pattern, names)}"
+        )
+    return pattern
+
+
 class Goal(Section):
     best: Annotated[str, AnyCase] = "decode_tokens_per_s"
     """The column that decides among the variants that meet every requirement."""
@@ -82,3 +93,8 @@ class Goal(Section):
         default_factory=lambda: {"kl_mean": 0.1}
     )
     """Columns, each with a bound on its bad side."""
+    exclude: Several[Annotated[str, AnyCase, AfterValidator(_names_candidates)]] | None = None
+    """Candidates that a search leaves out, by name or by a pattern such as openvino-*."""
+
+    def excludes(self, candidate: str) -> bool:
+        return any(fnmatchcase(candidate, pattern) for pattern in self.exclude or ())

@@ -21,7 +21,7 @@ from assay.report.rows import summary_rows
 from assay.report.stored import Failures
 from assay.report.terminal import short_version
 
-_SEARCH_STOPPED = "The search stopped there. Run again, or name the variants yourself."
+_SEARCH_STOPPED = "The search stopped there. To go on without a variant, name it in goal.exclude."
 
 
 def conclude(

@@ -50,7 +50,7 @@ class Estimate:
 class Candidate:
     name: str
     variant: Variant
-    computed_mb: float
+    computed: dict[str, float]  # by the size's column
 
     @property
     def kernels(self) -> str:
@@ -73,24 +73,30 @@ class Candidate:
 def next_round(config: Config, model: str, source: Path, before: RoundRecord) -> RoundRecord:
     outline, suited, unsuited = read_outline(source), {}, {}
     for name, variant in config.variants.items():
+        if config.aim.excludes(name):
+            unsuited[name] = "goal.exclude names it"
+            continue
         try:
             check_variant(variant, model, source)
-            suited[name] = Candidate(name, variant, computed_mb(variant, outline))
+            suited[name] = Candidate(name, variant, computed_sizes(variant, outline))
         except (AssayError, KeyProblem) as error:
             unsuited[name] = f"it does not suit the model: {str(error).split('. ')[0]}"
     if not suited:
-        raise AssayError(f"no candidate of the search suits {model}. Name its variants yourself.")
+        raise AssayError(
+            f"no candidate of the search is left for {model}. Name its variants yourself."
+        )
     found = Search(config, suited, _measured(config, model, before), before).next_round()
     return found.model_copy(update={"ruled_out": found.ruled_out | unsuited})
 
 
-def computed_mb(variant: Variant, outline: Outline) -> float:
+def computed_sizes(variant: Variant, outline: Outline) -> dict[str, float]:
     """Of its weights."""
     bits = 8 * BYTES[variant.precision]
     if isinstance(recipe := variant.recipe, MixedRecipe):
         least = Precisions(outline, recipe).bits_per_weight
         bits = recipe.bits_per_weight or least
-    return outline.parameters * bits / 8e6
+    size_mb = outline.parameters * bits / 8e6
+    return {"bits_per_weight": bits, "size_mb": size_mb, "folder_mb": size_mb}
 
 
 def _measured(config: Config, model: str, before: RoundRecord) -> dict[str, Standing]:
@@ -249,20 +255,13 @@ class Search:
             return speed.first_token_ms + 1000 * later
         return timed.value(name)
 
-    def _size(self, one: Candidate, name: str) -> Estimate | None:
+    def _size(self, one: Candidate, name: str) -> Estimate:
         """A folder of the same format shows what comes on top of the weights."""
         for built in (one.name, one.probe):
             if (found := self._measured.get(built)) and (value := found.value(name)):
-                size = found.value("size_mb") or 1
-                more = one.computed_mb - self._candidates[built].computed_mb
-                scale = value / size if name == "bits_per_weight" else 1
-                return Estimate(value + more * scale, _BUILT)
-        if name == "bits_per_weight":
-            half = next(
-                (c for c in self._candidates.values() if c.weights is WEIGHTS["fp16"]), None
-            )
-            return half and Estimate(16 * one.computed_mb / half.computed_mb, _COMPUTED)
-        return Estimate(one.computed_mb, _COMPUTED)
+                more = one.computed[name] - self._candidates[built].computed[name]
+                return Estimate(value + more, _BUILT)
+        return Estimate(one.computed[name], _COMPUTED)
 
     def _kl(self, one: Candidate) -> Estimate | None:
         known = [

@@ -234,7 +234,7 @@ def _upset_notes(
         if not own.ties(top) and max(best, own.value) > (1 + DRIFT) * min(best, own.value):
             ranked = sorted(figures, key=lambda c: abs(figures[c].value - best))
             leaders[point] = [c for c in ranked if figures[c].ties(top)]
-    clauses = []
+    clauses: list[str] = []
     while leaders and len(clauses) < _MOST_UPSETS:
         wins = Counter(contender for own in leaders.values() for contender in own)
         firsts = Counter(own[0] for own in leaders.values())

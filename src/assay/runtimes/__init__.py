@@ -68,7 +68,7 @@ class Runtime:
     graph_file: str | None = None  # the usual name of a ready-made graph, if it takes `path`
     exporter_environment: str | None = None  # the file in envs/, if it takes `exporter: optimum`
     takes_short_groups = False  # whether a row's last group of weights may be short
-    searched: Mapping[str, Mapping[str, str]] = {}  # for a search: its kernels' names and keys
+    searched: Mapping[str, Mapping[str, Any]] = {}  # for a search: its kernels' names and keys
     is_baseline = False  # whether the report compares the other runtimes with it
 
     def lacks(self, variant: OwnVariant, can: Abilities) -> Iterator[str]:

@@ -48,10 +48,14 @@ class Race(AfterSearch):
         return list(map(self.turn_of, self.entrants))
 
     def inputs(self) -> dict[str, Stage]:
-        jobs = self.rounds()
+        jobs: list[Stage] = []
         for one in self.entrants:
             jobs += [*self.turn_of(one).inputs().values(), *self.checks_of(one)]
         return {str(job.output): job for job in jobs}
+
+    def reads(self, role: str, name: str) -> bool:
+        """A check's record counts by whom it lets race."""
+        return not role.endswith(".json") and "tokenizer" not in name
 
     def settings(self) -> Any:
         """Limits and requirements count by whom they let race, so that most edits time nothing."""

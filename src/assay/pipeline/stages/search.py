@@ -88,9 +88,6 @@ class AfterSearch(Checked):
         for model in self.config.models if self.config.is_searched else ():
             yield from _rounds(self.config, model)
 
-    def rounds(self) -> list[Stage]:
-        return list(self.checkpoints())
-
     @cached_property
     def tried(self) -> Config:
         return tried(self.config)

@@ -80,7 +80,7 @@ class Summary(Document, AfterSearch):
         ]
 
     def inputs(self) -> dict[str, Stage]:
-        return {str(job.output): job for job in (*self.rounds(), *self.rows())}
+        return {str(job.output): job for job in (*self.checkpoints(), *self.rows())}
 
     def settings(self) -> Any:
         """As text, since the rows follow the config's order."""
