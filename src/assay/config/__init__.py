@@ -138,8 +138,8 @@ class Config(Section):
             yield KeyProblem("variants", f"a search has no candidate for {device}. Add this key.")
 
     def _check_names(self, faulty: Faulty) -> Iterator[KeyProblem]:
-        sections = {"models": self.models, "variants": self.variants, "tasks": self.tasks}
-        for section, names in sections.items():
+        for section in ("models", "variants", "tasks"):
+            names = getattr(self, section)
             is_needed = section == "models" or (section == "variants" and not self.is_searched)
             if is_needed and not names and not faulty.touch(section):
                 yield KeyProblem(section, "this section is empty. Name at least one.")
@@ -170,8 +170,8 @@ class Config(Section):
     def _check_variants(self, faulty: Faulty) -> Iterator[KeyProblem]:
         is_synthetic = self.benchmark.prompt == "synthetic" and not faulty.touch("benchmark")
         for name, variant in self.variants.items():
-            for model in variant.models or () if self.models else ():
-                if model not in self.models and not faulty.touch(f"models.{model}"):
+            for model in variant.models or ():
+                if self.models and model not in self.models and not faulty.touch(f"models.{model}"):
                     yield KeyProblem(
                         f"variants.{name}.models",
                         f"{model} is not under models. {suggest(model, self.models)}",

@@ -99,7 +99,8 @@ def compare(old: SavedTable, new: SavedTable) -> Comparison:
         result.unjudged[f"timings, which {'NEW' if old.is_timed else 'OLD'} does not have"] = {}
     judge = _Judge(result)
     for subject in dict.fromkeys(subjects):
-        was, now = before.get(subject, {}), new.rows.get(subject, {})
+        was: Points = before.get(subject, {})
+        now: Points = new.rows.get(subject, {})
         who = _who(now or was, names_models, names_devices)
         if old.is_timed != new.is_timed:
             was, now = _as_summary(was), _as_summary(now)
