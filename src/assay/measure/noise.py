@@ -65,6 +65,11 @@ class Lead(NamedTuple):
     def is_clear(self) -> bool:
         return self.low > 1 and self.ratio > 1 + MARGIN
 
+    @property
+    def is_level(self) -> bool:
+        """Whether more rounds could show a small lead at most."""
+        return self.ratio <= 1 + MARGIN and self.high < 1 + DRIFT
+
 
 def lead_of(ratios: Sequence[float], is_disturbed: bool) -> Lead:
     """From the ratio of their figures in each round that both ran in."""

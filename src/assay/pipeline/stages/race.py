@@ -155,7 +155,12 @@ def _undecided(config: Config, field: list[Standing], rounds: int) -> Iterator[S
     rivals = [one for one in others if not is_ahead(first, one, name, column)]
     if column.source != "timing":  # more turns can only settle a timed requirement
         yield from (one for one in (first, *rivals) if any(m.is_close for m in one.margins))
-    elif rivals or rounds < LEAST_ROUNDS or any(margin.is_close for margin in first.margins):
+        return
+    if rounds > LEAST_ROUNDS:
+        rivals = [
+            one for one in rivals if not (one.qualifies and lead(first, one, name, column).is_level)
+        ]
+    if rivals or rounds < LEAST_ROUNDS or any(margin.is_close for margin in first.margins):
         able = (one for one in others if one.qualifies)
         second = min(able, key=lambda one: lead(first, one, name, column).ratio, default=first)
         yield from (first, *rivals, *([second] if rounds < LEAST_ROUNDS else []))
