@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from assay import artifact
@@ -112,7 +113,10 @@ class Model:
         raw: bool = False,
         batch: int = 8,
     ) -> Iterator[Answer]:
-        """In the prompts' order, `batch` at a time. Every prompt is checked before the first."""
+        """In the prompts' order, `batch` at a time. Every prompt is checked before the first.
+
+        What they all start with, such as the system prompt, stays in the cache between batches.
+        """
         if isinstance(prompts, str):
             raise AssayError("prompts is one text. Pass a list, or call generate.")
         _checked(options)
@@ -124,7 +128,8 @@ class Model:
             except AssayError as error:
                 raise PromptError(number, str(error)) from None
         batches = (asked[start : start + batch] for start in range(0, len(asked), batch))
-        return (answer for some in batches for answer in self._writer.answer(some))
+        answered = (self._writer.answer(some, shares=n > 0) for n, some in enumerate(batches))
+        return chain.from_iterable(answered)
 
     def chat(self, options: Options = _GREEDY, *, system: str | None = None) -> Chat:
         return Chat(self._writer, system, _checked(options))

@@ -11,7 +11,9 @@ from assay.generate import Answer, Finish, Options
 from assay.generate.loop import drafter_for, generate, keep_prefix
 from assay.generate.sampling import choose
 from assay.model import read_outline
+from assay.model.architecture import Architecture
 from assay.model.outline import check_vocabulary
+from assay.runtimes.padding import LeftPaddedSession
 from assay.session import Logits, Session
 from assay.sources.token_ids import TokenIds
 from assay.sources.tokenizer import TooLongError, encode_chat, encode_text, load_tokenizer
@@ -25,13 +27,13 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what a tokenizer gives for part of 
 class Codec:
     def __init__(self, folder: Path, is_today: bool = True) -> None:
         """Unless `is_today`, a template that states the date always states the same."""
-        self._tokenizer, self._outline = load_tokenizer(folder), read_outline(folder)
-        self._ends = set(TokenIds.read(folder, self._outline.vocabulary, self._tokenizer).ends)
+        self.tokenizer, self.outline = load_tokenizer(folder), read_outline(folder)
+        self._ends = set(TokenIds.read(folder, self.outline.vocabulary, self.tokenizer).ends)
         self._is_today = is_today
 
     @property
     def has_template(self) -> bool:
-        return bool(self._tokenizer.chat_template)
+        return bool(self.tokenizer.chat_template)
 
     def continues(self, prompt: Prompt, system: str | None, raw: bool) -> bool:
         """Whether the model goes on with the prompt as plain text, with no chat template."""
@@ -66,29 +68,29 @@ class Codec:
         except UnicodeEncodeError:
             raise AssayError("the prompt is not valid Unicode. Pass it as UTF-8.") from None
         if self.continues(prompt, system, raw):
-            tokens = encode_text(self._tokenizer, messages[0]["content"], raw, most)
+            tokens = encode_text(self.tokenizer, messages[0]["content"], raw, most)
         else:
             chat = list(map(dict, messages))
-            tokens = encode_chat(self._tokenizer, chat, True, not self._is_today, most)
+            tokens = encode_chat(self.tokenizer, chat, True, not self._is_today, most)
         if not tokens:
             raise AssayError("the model's tokenizer finds no token in the prompt. Use other text.")
-        check_vocabulary([tokens], self._outline)
+        check_vocabulary([tokens], self.outline)
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(
+        return self.tokenizer.decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
     def ends(self, options: Options) -> set[int]:
         """A stop word that is a special token never shows in the text, so it is an end token."""
         for token in options.end_tokens:
-            if token >= self._outline.vocabulary:
+            if token >= self.outline.vocabulary:
                 raise AssayError(
-                    f"end token {token} is not among the model's {self._outline.vocabulary}. "
+                    f"end token {token} is not among the model's {self.outline.vocabulary}. "
                     "Use a lower id."
                 )
-        added = self._tokenizer.added_tokens_decoder.items()
+        added = self.tokenizer.added_tokens_decoder.items()
         named = {n for n, token in added if token.special and token.content in options.stop}
         return self._ends | named | set(options.end_tokens)
 
@@ -237,8 +239,12 @@ class Writer:
 
     def __init__(self, session: Session, codec: Codec) -> None:
         self.session, self.codec = session, codec
-        self._cached: list[int] = []  # the session's one row, if that is known
+        self._cached: list[list[int]] = []  # what the session's rows start with, if that is known
         self._drafter = drafter_for(session)
+        # Left padding on top of a cache lies within a row. A sliding window would count it, and
+        # so may a traced model.
+        is_plain = isinstance(codec.outline, Architecture) and not codec.outline.window
+        self._batches_share = is_plain or not isinstance(session, LeftPaddedSession)
 
     def ask(
         self,
@@ -259,10 +265,19 @@ class Writer:
         characters = Characters(self.codec.decode, before)
         return PendingAnswer(tokens, options, self.codec.ends(options), characters, number, on_text)
 
-    def answer(self, answers: Sequence[PendingAnswer]) -> list[Answer]:
-        """From an empty cache, so that no answer depends on the one before."""
-        self._cached = []
-        self.session.prepare(len(answers))
+    def ask_tokens(self, tokens: Sequence[int], options: Options, number: int = 0) -> PendingAnswer:
+        """For a prompt that is known to fit. The answer is decoded on its own."""
+        characters = Characters(self.codec.decode)
+        return PendingAnswer(tokens, options, self.codec.ends(options), characters, number, None)
+
+    def answer(self, answers: Sequence[PendingAnswer], shares: bool = False) -> list[Answer]:
+        """From an empty cache, so that not even rounding depends on the answer before.
+
+        If it `shares`, what these prompts and the last ones start with is not computed again.
+        """
+        if not (shares and self.session.can_truncate and len(answers) == len(self._cached)):
+            self._cached = []
+            self.session.prepare(len(answers))
         self.write(answers, self.session.capacity)
         return [answer.close(self.session.span) for answer in answers]
 
@@ -290,4 +305,5 @@ class Writer:
         for _ in generate(self.session, fed, take, self._drafter, rows[0][:kept]):
             if all(answer.finish for answer in batch) or max(self.session.lengths) >= room:
                 break
-        self._cached = batch[0].row[:-1] if len(batch) == 1 else []
+        if len(batch) == 1 or self._batches_share:
+            self._cached = [answer.row[:-1] for answer in batch]

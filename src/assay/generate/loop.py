@@ -12,6 +12,9 @@ from assay.generate.lookup import Drafter, Guesser
 if TYPE_CHECKING:  # a benchmark's job imports this module, and no numpy
     from assay.session import Logits, Rows, Session
 
+# On top of a cache, some runtimes take a batch's prompts one by one, which fewer do not repay.
+_LEAST_SHARED = 16
+
 
 def greedy(logits: Logits) -> list[int]:
     return logits.argmax(axis=1).tolist()
@@ -71,17 +74,23 @@ def _speculate(
         drafter.took(len(draft), seconds + time.perf_counter() - start)
 
 
-def keep_prefix(session: Session, cached: Sequence[int], rows: Rows) -> int:
-    """Cut a cache that holds the one row `cached` to what `rows` start with, and return its length.
+def shared_length(rows: Rows) -> int:
+    """Of the start that all `rows` have."""
+    columns = enumerate(zip(*rows, strict=False))
+    return next((n for n, tokens in columns if len(set(tokens)) > 1), min(map(len, rows)))
 
-    A batch keeps nothing.
+
+def keep_prefix(session: Session, cached: Rows, rows: Rows) -> int:
+    """Cut a cache that holds `cached` to what all those and `rows` start with; return its length.
+
+    A session cannot copy one row's cache to another, so a batch of another size keeps nothing.
     """
     kept = 0
-    if len(rows) == 1:
-        row = rows[0][:-1]  # the last token is fed for its logits
-        differences = (n for n, (a, b) in enumerate(zip(row, cached, strict=False)) if a != b)
-        kept = next(differences, min(len(row), len(cached)))
-        if kept < len(cached) and not session.can_truncate:
+    if len(rows) == len(cached):
+        # The last token is fed for its logits.
+        kept = shared_length([*cached, *(row[:-1] for row in rows)])
+        is_cut = kept < max(session.lengths, default=0)
+        if (is_cut and not session.can_truncate) or (len(rows) > 1 and kept < _LEAST_SHARED):
             kept = 0
     session.truncate(kept)
     return kept
