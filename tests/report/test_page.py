@@ -1,18 +1,15 @@
-import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 from html import escape
 from pathlib import Path
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
-from selenium.webdriver.support.ui import Select, WebDriverWait
+from selenium.webdriver.support.ui import Select
 
+from assay.report.decision import decide
 from assay.report.grid import subjects
 from assay.report.page import write_page
 from assay.report.terminal import short_version
@@ -26,80 +23,6 @@ VARIANTS = {
     "lossy": {"rate": lambda _, batch, sequence: 20.0 if batch == 1 else None, "kl": 2.0},
 }
 HOSTILE = "=cmd()</script><img src=x onerror=window.ran=1><b>&amp;%{x}"
-FLAGS = (
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-dev-shm-usage",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-)
-
-
-class Browser(webdriver.Chrome):
-    def show(self, config, failures=None, width=1280, scripts=True):
-        page = Path("report.html").resolve()
-        write_page(config, page, failures or {})
-        size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
-        self.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-        self.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": not scripts})
-        self.get_log("performance")
-        self.get(page.as_uri())
-        if scripts and self.all(".chart"):
-            self.wait_for_charts()
-
-    def wait_for_charts(self):
-        WebDriverWait(self, 60, 0.05).until(lambda _: self.all("body[data-drawn]"))
-
-    def all(self, selector):
-        return self.find_elements(By.CSS_SELECTOR, selector)
-
-    def one(self, selector):
-        return self.find_element(By.CSS_SELECTOR, selector)
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
-        return self.execute_script(script, selector)
-
-    def column(self, key):
-        keys = [header.get_attribute("data-key") for header in self.all("th")]
-        return self.texts(f"#rows td:nth-child({keys.index(key) + 1})")
-
-    def plotted(self, chart, expression):
-        return self.execute_script(f"return document.getElementById('{chart}').{expression}")
-
-    def requests(self):
-        events = [json.loads(entry["message"])["message"] for entry in self.get_log("performance")]
-        sent = [e["params"] for e in events if e["method"] == "Network.requestWillBeSent"]
-        return [p["request"]["url"] for p in sent if p["documentURL"] == self.current_url]
-
-    def overflow(self):
-        script = "const page = document.documentElement; return page.scrollWidth - page.clientWidth"
-        return self.execute_script(script)
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    binary = shutil.which("chromium") or shutil.which("chromium-browser")
-    driver = shutil.which("chromedriver")
-    if not (binary and driver):
-        pytest.skip("needs chromium and chromedriver on PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in (*FLAGS, *(["--no-sandbox"] if is_root else [])):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with Browser(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
-
-
-@pytest.fixture
-def browser(chromium):
-    yield chromium
-    assert [entry for entry in chromium.get_log("browser") if entry["level"] == "SEVERE"] == []
 
 
 @pytest.fixture
@@ -110,8 +33,8 @@ def config(sweep):
 @pytest.mark.slow
 def test_the_page_opens_with_the_answer_and_draws_offline(browser, config):
     browser.show(config)
-    assert browser.texts(".pick h3") == ["quick", "small", "torch"]
-    assert browser.one(".picks").rect["y"] < 200
+    assert browser.texts(".verdict h2") == ["torch"]
+    assert browser.one(".verdict").rect["y"] < 200
     assert browser.requests() == [browser.current_url]
     assert all(chart.find_elements(By.CSS_SELECTOR, ".point") for chart in browser.all(".chart"))
     assert browser.plotted("frontier", "data[0].x") == [0.2, 1e-8]
@@ -153,13 +76,13 @@ def test_text_stays_text_and_fits_a_phone(browser, sweep):
     failed = subjects(config)[-1]
     browser.show(config, {failed.benchmark(1, 8): long, failed.answers: long}, width=390)
     assert browser.overflow() == 0
-    assert browser.texts(".contest h2") == [f"{HOSTILE} on cpu"]
+    assert browser.texts("#folder") == [f"results/{HOSTILE}/variants/{name}"]
     assert browser.column("variant") == [name, HOSTILE, "failed"]
     assert browser.texts("summary b") == [long]
     assert browser.texts(".reply .text")[0] == long + "?"
     assert browser.texts(".reason") == [f"No answer: {long}", long]
     assert name in browser.texts("#size .ytick")
-    assert name in browser.texts("#frontier .annotation-text")
+    assert name in browser.texts("#frontier .annotation-text, #charts .numbers b")
     for chart, trace in (("frontier", 2), ("size", 0), ("decode-batch", 1)):
         point = {"curveNumber": trace, "pointNumber": 0 if chart == "decode-batch" else 1}
         browser.execute_script("Plotly.Fx.hover(arguments[0], [arguments[1]])", chart, point)
@@ -200,7 +123,7 @@ def test_when_every_row_failed(browser, sweep, stages):
     (subject,) = subjects(config)
     paths = [subject.benchmark(1, 8) if s == "benchmark" else getattr(subject, s) for s in stages]
     browser.show(config, dict.fromkeys(paths, "it broke"))
-    assert "there is no answer" in browser.one("#answer").text
+    assert "No variant meets the goal." in browser.one("#answer").text
     assert not any(chart.is_displayed() for chart in browser.all("#frontier"))
     assert browser.texts(".problems .reason") == ["it broke"]
 
@@ -211,7 +134,7 @@ def test_a_failure_to_answer_is_among_the_failures(browser, sweep):
     failures = {subjects(config)[0].answers: "it broke"}
     browser.show(config, failures)
     assert browser.texts(".problems .reason") == ["it broke"]
-    assert short_version(config, failures).endswith("1 variant failed to answer the prompts.")
+    assert "1 variant failed to answer" in short_version(config, decide(config, failures), failures)
 
 
 @pytest.mark.slow
@@ -219,14 +142,14 @@ def test_many_rows_are_paged_and_all_there_without_scripts(browser, sweep):
     variants = {f"v{n}": {"rate": 10.0 + n, "kl": 0.01 * (n + 1)} for n in range(40)}
     config = sweep(variants | {"lossy": {"kl": 2.0}}, batch=(1, 2, 4))
     browser.show(config, width=390)
-    assert (len(browser.all("tbody tr")), browser.overflow()) == (50, 0)
+    assert (len(browser.all("#table tbody tr")), browser.overflow()) == (50, 0)
     assert browser.plotted("decode-batch", "data.length") == 10
     browser.one("#next").click()
     assert browser.one("#showing").text == "Rows 51 to 100 of 123"
 
     browser.show(config, scripts=False)
-    assert browser.all("tbody tr")[122].is_displayed()
-    assert browser.one(".pick h3").text == "v38"
+    assert browser.all("#table tbody tr")[122].is_displayed()
+    assert browser.one(".verdict h2").text == "v9"
     assert browser.one(".problems .reason").text == "kl_mean 2 is over its limit of 0.6"
     assert not browser.one("#frontier").is_displayed()
 
@@ -235,7 +158,7 @@ def test_the_page_has_the_answer_and_keeps_text_as_text(sweep):
     config = sweep(VARIANTS | {"odd": {"text": HOSTILE + "\ud800"}}, prompts=["The capital?"])
     write_page(config, page := Path("report.html"), {subjects(config)[3].answers: "it \udcff"})
     text = page.read_text(encoding="utf-8")
-    assert re.findall("<h3>(.*)</h3>", text) == ["quick", "small", "torch"]
+    assert re.findall("<h2>(.*)</h2>", text)[0] == "torch"
     assert "It is <mark>Lyon.</mark>" in text
     assert "No answer: it ?" in text
     assert f"{escape(HOSTILE)}?" in text

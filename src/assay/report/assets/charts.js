@@ -42,7 +42,7 @@
   function plot(scene, name, traces, own) {
     const chart = part(scene, name);
     const layout = {
-      width: widthOf(scene, name), height: scene.isPrinted ? 260 : 320, margin: { l: 48, r: 16, t: 12, b: 44 },
+      width: widthOf(scene, name), height: scene.isPrinted ? 240 : 320, margin: { l: 48, r: 16, t: 12, b: 44 },
       font: { family: FONT, size: 12, color: QUIET }, showlegend: false, hovermode: "closest",
       hoverlabel: { bgcolor: "#fff", font: { family: FONT, color: INK }, align: "left" },
       dragmode: isNarrow(scene) ? false : "zoom", // on a phone, a drag has to scroll the page
@@ -86,8 +86,8 @@
     const pixel = (c) => ({ x: ((Math.log10(c.kl) - left) / (right - left)) * room.width, y: (1 - decode(c).value / top) * room.height });
     const fastestFirst = [...field].sort((a, b) => decode(b).value - decode(a).value);
     const labelled = [...new Set([...field.filter((c) => c.isWinner), ...steps, ...fastestFirst])];
-    const label = (text, line, reach) => {
-      const offsets = placeLabels(labelled.map((c) => ({ ...pixel(c), text: text(c) })), line.map(pixel), { ...room, reach });
+    const label = (text, line, rules) => {
+      const offsets = placeLabels(labelled.map((c) => ({ ...pixel(c), text: text(c) })), line.map(pixel), { ...room, ...rules });
       return offsets && labelled.map((c, index) => ({
         x: Math.log10(c.kl), y: decode(c).value, ax: offsets[index].dx, ay: offsets[index].dy,
         text: plain(text(c)), font: ringed.includes(c) ? { color: INK, weight: 700 } : {},
@@ -96,8 +96,9 @@
     };
     // Every marker has a label or none has: one without would take its neighbour's name.
     const flawed = (c) => title(c) + (decode(c).flaw && ` (${decode(c).flaw})`);
-    const names = field.length <= MOST_NAMES && label(flawed, steps, isNarrow(scene) ? 40 : 66);
-    const annotations = names || label((c) => String(fastestFirst.indexOf(c) + 1), [], 200) || [];
+    const names = field.length <= MOST_NAMES && label(flawed, steps, { reach: isNarrow(scene) ? 40 : 66 });
+    const numbered = (mayCross) => label((c) => String(fastestFirst.indexOf(c) + 1), [], { reach: mayCross ? 200 : 80, mayCross });
+    const annotations = names || numbered(false) || numbered(true) || [];
     if (!names) {
       part(scene, "numbers").append(...fastestFirst.map((c) => element("li", {}, swatch(c, colour(c)), element("b", {}, flawed(c)),
         element("span", { className: "quiet" }, ` ${number(decode(c).value)} tokens/s, KL ${c.klText}`))));
@@ -148,6 +149,7 @@
 
   function drawFootprint(scene) {
     const field = scene.shown.filter((c) => c.size !== null).sort((a, b) => a.size - b.size);
+    for (const note of scene.root.querySelectorAll(".size-note")) note.hidden = !field.some((c) => c.isAsStored);
     const of = (key) => field.map((c) => c.timings[scene.point]?.[key] ?? null);
     const size = { name: "Size", values: field.map((c) => c.size), marks: field.map((c) => (c.isAsStored ? "*" : "")) };
     const memory = [{ name: "Process", values: of("memory") }, { name: "GPU", values: of("gpuMemory") }];
@@ -200,6 +202,7 @@
       for (const span of root.querySelectorAll(`.at-${name}`)) span.textContent = `at ${text}`;
     }
     part(scene, "scope").replaceChildren(`${contest.title} `, element("span", {}, `at ${captions.point}. ${contest.hardware}`));
+    for (const span of root.querySelectorAll(".of-contest")) span.textContent = nameOf(contest);
     part(scene, "key").replaceChildren(...shown.map((c) => element("span", {}, swatch(c, c.colour), title(c))));
     return Promise.all([
       drawFrontier(scene),

@@ -1,21 +1,23 @@
 // Plotly lets labels overlap. This finds each a free place in pixels, off the markers and the line.
 // `labels` are {x, y, text}, one for each marker, the most important first. A label lies at most
-// `reach` pixels from its marker. Returns their offsets, or null if any label has no place.
-function placeLabels(labels, line, { width, height, font, reach }) {
+// `room.reach` pixels from its marker. Returns their offsets, or null if any label has no place.
+function placeLabels(labels, line, room) {
   "use strict";
+  const { width, height, font, reach } = room;
   const HALF_HEIGHT = 8;
   const BESIDE = 13; // from here on, the pointer to the marker is long enough to be seen
   const ruler = document.createElement("canvas").getContext("2d");
   ruler.font = font;
-  const taken = labels.map(({ x, y }) => ({ x, y, halfWidth: 9, halfHeight: 9 }));
-  line.slice(1).forEach((to, index) => {
-    const from = line[index];
-    const dots = Math.hypot(to.x - from.x, to.y - from.y) / 6;
-    for (let dot = 1; dot < dots; dot++) {
-      const along = (key) => from[key] + ((to[key] - from[key]) * dot) / dots;
-      taken.push({ x: along("x"), y: along("y"), halfWidth: 0, halfHeight: 0 });
-    }
-  });
+  const dots = (from, to) => {
+    const steps = Math.floor(Math.hypot(to.x - from.x, to.y - from.y) / 5);
+    const along = (key, step) => from[key] + ((to[key] - from[key]) * step) / steps;
+    return Array.from({ length: steps }, (_, step) => ({ x: along("x", step), y: along("y", step), halfWidth: 0, halfHeight: 0 }));
+  };
+  const placed = [];
+  const taken = [
+    ...labels.map(({ x, y }) => ({ x, y, halfWidth: 9, halfHeight: 9 })),
+    ...line.slice(1).flatMap((to, index) => dots(line[index], to)),
+  ];
   const isFree = (box) =>
     box.x >= box.halfWidth && box.x <= width - box.halfWidth &&
     box.y >= HALF_HEIGHT && box.y <= height - HALF_HEIGHT &&
@@ -41,10 +43,13 @@ function placeLabels(labels, line, { width, height, font, reach }) {
       }
       for (const [dx, dy] of offsets) {
         const box = { x: x + dx, y: y + dy, halfWidth, halfHeight: HALF_HEIGHT };
-        if (isFree(box) && (!isStrict || isClear(box, label))) {
-          taken.push(box);
-          return { dx, dy };
-        }
+        if (!isFree(box) || (isStrict && !isClear(box, label))) continue;
+        // A pointer that runs through another label would seem to be that one's.
+        const pointer = room.mayCross ? [] : dots(label, box);
+        if (pointer.some((dot) => placed.some((other) => distance(other, dot) === 0))) continue;
+        placed.push(box);
+        taken.push(box, ...pointer);
+        return { dx, dy };
       }
     }
     return null;
