@@ -38,7 +38,7 @@ benchmark:
 
 # The report shows each variant's answers side by side.
 # answers:
-#   prompts: [What is the capital of France?]
+#   prompts: ["What is the capital of France?"]
 
 # Your own labelled rows, or a task of lm-evaluation-harness, score each variant: docs/tasks.md.
 # tasks:

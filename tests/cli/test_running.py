@@ -101,7 +101,8 @@ def test_what_snakemake_is_given(typed, passed, given):
 @pytest.fixture
 def given(monkeypatch):
     arguments = []
-    monkeypatch.setattr(sys, "argv", sys.argv)  # so that it is restored
+    monkeypatch.setattr(sys, "argv", sys.argv)  # so that these are restored
+    monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr("snakemake.cli.args_to_api", lambda *_: not arguments.extend(sys.argv))
     return arguments
 

@@ -44,7 +44,7 @@ def test_a_name_means_the_same_in_both_shipped_configs():
     assert {name: one[name] for name in names} == {name: other[name] for name in names}
 
 
-def test_the_commented_tasks_and_goal_are_a_valid_config():
+def test_the_commented_examples_are_a_valid_config():
     text = (ROOT / "config" / "config.yaml").read_text()
     Path("c.yaml").write_text(re.sub(r"(?m)^# (?=tasks:|goal:|answers:|  \w+: [{\[f])", "", text))
     config = load_config([Path("c.yaml")])

@@ -61,7 +61,8 @@ def test_a_dry_run_then_a_run_then_nothing():
     planned = run(target, "-n")
     assert (planned.returncode, planned.stderr, Path("results").exists()) == (0, "", False)
     assert re.match(
-        r"Because it has not been made:\n  download +1 .*\n  quantize +1 .* rtn-int8\n\n"
+        r" +jobs +time +disk\nBecause it has not been made:\n"
+        r"  download +1 .*\n  quantize +1 .* rtn-int8\n\n"
         r"2 jobs would take about \d+ s on .* and write about \d+ MB",
         planned.stdout,
     )
@@ -82,7 +83,26 @@ def test_a_failed_job_is_told_with_its_reason_and_its_log():
     told = re.search(r"^failed: \w+.*?: (.+) \(log: (\S+)\)$", done.stderr, re.MULTILINE)
     assert told[1] in Path(told[2]).read_text()
     assert re.search(r"^Finished \d+ of \d+ jobs in .*\n\nerror: ", done.stderr, re.MULTILINE)
-    assert not re.search("Exception|WorkflowError|Look above", done.stderr)
+    assert not re.search("Exception|WorkflowError|Look above|PyTorch was not", done.stderr)
+
+
+@pytest.mark.slow
+def test_a_job_that_slurm_refuses_is_told_with_its_words(monkeypatch):
+    Path("bin").mkdir()
+    refusal = "echo 'sbatch: error: no such partition' >&2; exit 1"
+    scripts = {"sbatch": refusal, "sinfo": "echo 2 8000", "squeue": "true", "sacct": "false"}
+    for name, script in scripts.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
+    quick = "--retries", "0", "--slurm-init-seconds-before-status-checks", "1"
+    done = run("results/m/graphs/exported", "--profile", "slurm", *quick)
+    assert (done.returncode, " of work. " in done.stderr) == (1, True)
+    assert re.search(
+        r"^failed: export: SLURM sbatch failed.*no such partition.* \(log: ",
+        done.stderr,
+        re.MULTILINE,
+    )
 
 
 def test_a_mistyped_target_lists_the_near_ones():
@@ -100,7 +120,7 @@ def test_a_terminal_is_drawn_on_and_left_clean_after_ctrl_c():
     ours, theirs = pty.openpty()
     keys = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     variables = os.environ | {"TERM": "xterm", "COLUMNS": "60", "LINES": "24"}
-    process = subprocess.Popen(COMMAND, env=variables, start_new_session=True, **keys)
+    process = subprocess.Popen(COMMAND, env=variables, **keys)
     os.close(theirs)
     output, drawn = b"", None
     with suppress(OSError):  # when the last process has closed the terminal
@@ -111,7 +131,7 @@ def test_a_terminal_is_drawn_on_and_left_clean_after_ctrl_c():
                 r"[━─]{20}  \d+/\d+, \d+ s left\n.*waiting: ", now, re.DOTALL
             ):
                 drawn = now
-                os.killpg(process.pid, signal.SIGINT)
+                process.send_signal(signal.SIGINT)
     os.close(ours)
     print(drawn, left := screen(output.decode()), sep="\n\n")
     assert process.wait() == 1

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import sys
 import threading
@@ -167,6 +168,7 @@ def test_a_hub_model_is_estimated_from_its_config(monkeypatch):
     text = planned(monkeypatch, lambda _: Path("hub"), job(layout.ROUND, round="1"))
     assert "write at least 1.8 GB. The disk has 1.0 GB free.\nThat is too little." in text
     assert "Downloading" not in text
+    assert re.search(r"Trying all 2 candidates would take about \d+ min and \d\.\d GB", text)
 
 
 def test_a_model_that_cannot_be_estimated_is_named(monkeypatch):
@@ -176,6 +178,13 @@ def test_a_model_that_cannot_be_estimated_is_named(monkeypatch):
     text = planned(monkeypatch, offline)
     assert "would take at least" in text
     assert text.endswith("m is not estimated: the hub is down.")
+
+
+def test_a_traced_model_has_no_times_yet(monkeypatch):
+    monkeypatch.setitem(LARGE, "model_type", "gpt_neox")
+    text = planned(monkeypatch, lambda _: Path("hub"))
+    assert re.search(r"variant +1 +\? +\d\.\d GB", text)
+    assert text.endswith("Its times are known after: assay run results/m/source")
 
 
 def test_the_disk_estimate_is_near_the_real_size(builds):

@@ -13,6 +13,7 @@ from assay.cli.template import config_for
 from assay.config.loading import load_config, origin, read_yaml
 from assay.config.text import user_path
 from assay.errors import AssayError
+from assay.processes import quiet_transformers
 
 _CONFIG = Path("config.yaml")
 # Snakemake's flags, as its parser names them, that ask for its own output or run no job.
@@ -53,6 +54,7 @@ def run(parsed: Namespace) -> None:
         own += ["--cores", "all"]
     if not any(getattr(asked, name) for name in _OWN_OUTPUT):
         own = ["--logger", "assay", *own]
+        quiet_transformers()  # or a fork server would write into the display as it imports it
     # Snakemake's own --verbose adds its debugging lines, so that takes the flag twice.
     if verbose := next((flag for flag in flags if _spells(flag, "--verbose", "--verb")), None):
         flags.remove(verbose)

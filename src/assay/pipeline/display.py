@@ -168,6 +168,7 @@ class LiveDisplay(Display):
             )
             lines += [Text(f"    {printable(one)}", "cyan") for one in stage.doing if one]
         lines += [Text(f"  {k}: {', '.join(names)}", "dim") for k, names in others.items() if names]
+        lines.append(Text())  # for the cursor, where an echoed ^C wraps no line
         overflow: Any = "crop" if ascii_only else "ellipsis"
         self._live.update(Text("\n", no_wrap=True, overflow=overflow).join(lines), refresh=True)
 

@@ -15,7 +15,8 @@ from assay.measure.machine import usable_cores
 from assay.measure.memory import BYTES
 from assay.pipeline import Stage, Work
 from assay.pipeline.resources import Resources
-from assay.pipeline.stages.source import Download
+from assay.pipeline.stages.source import Download, Reference
+from assay.pipeline.stages.texts import Texts
 from assay.pipeline.stages.variants import Build
 from assay.pipeline.stages.weights import Quantize
 from assay.sources import read_json
@@ -35,13 +36,22 @@ class Estimate(NamedTuple):
     seconds: float
     share: float  # of the run's cores, which other jobs cannot use meanwhile
     kept_bytes: float
-    is_known: bool  # or else the model's size is not, and only the job's start counts
+    is_known: bool  # or else the model's outline is not, and the time is a lower bound
 
 
 class Estimator:
     def __init__(self, config: Config, resources: Resources) -> None:
         self._config, self._resources = config, resources
         self.cores = config.cores or usable_cores()
+        self._known: set[str] = set()
+
+    def knows(self, model: str) -> bool:
+        """Without its outline, `Resources` guesses a job's bytes and counts no tokens."""
+        if model not in self._known:
+            if not self._resources.work(Reference(self._config, {"model": model})).tokens:
+                return False
+            self._known.add(model)
+        return True
 
     def __call__(self, job: Stage) -> Estimate:
         if parts := list(map(self, job.parts())):
@@ -63,15 +73,16 @@ class Estimator:
             seconds=start + computing,
             share=1 if job.is_timed else threads / self.cores,
             kept_bytes=_kept_bytes(job, work, weights),
-            is_known=weights > 0,
+            is_known=all(map(self.knows, models)),
         )
 
 
 def _kept_bytes(job: Stage, work: Work, weights: int) -> float:
     """`Work` counts what a job holds on disk at its worst, which for weights is several copies."""
-    is_linked = isinstance(job, Download) or (isinstance(job, Build) and len(job.inputs()) == 1)
-    if is_linked or job.form == "temporary":
+    if isinstance(job, Download | Texts) or job.form == "temporary":
         return 0
+    if isinstance(job, Build) and job.runtime.session_imports == "torch":
+        return 0  # it links to the source's weights, as the source does to the hub's cache
     if isinstance(job, Quantize):
         each = job.recipe.bits / 8
     elif isinstance(job, Build):

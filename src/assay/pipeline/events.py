@@ -104,7 +104,8 @@ class Listener:
             now = self._snapshot()
             if total := sum(stage.total for stage in now.stages):
                 logs = f"Their logs are in {layout.LOGS}."
-                self._display.say(f"Running {jobs_text(total)}, for {now.time_left}. {logs}")
+                rest = " and those that a search adds" if now.may_grow else f", for {now.time_left}"
+                self._display.say(f"Running {jobs_text(total)}{rest}. {logs}")
 
     def _started(self, fields: dict[str, Any], now: float) -> None:
         if stage := self._rules.get(fields["rule_name"]):
@@ -118,15 +119,19 @@ class Listener:
     def _job_failed(self, fields: dict[str, Any], reason: str | None) -> None:
         what, logs = fields["rule_name"], ", ".join(fields["log"])
         # A cluster's own words, such as that it refused the job or that its time ran out.
-        why = [reason, " ".join((fields["rule_msg"] or "").split())]
+        why = [
+            reason or "",
+            " ".join((fields["rule_msg"] or "").partition("sbatch call:")[0].split()),
+        ]
         if job := self._jobs.get(fields["jobid"]):
             self._status.fail(job)
             self._is_stale = True
             what = f"{what} {subject(job)}".rstrip()
-            if reason is None and job.log.exists():
-                why[0] = failure_in(job.log)
+            with suppress(OSError):  # a job that never began has no log, or an empty one
+                if reason is None and job.log.stat().st_size:
+                    why[0] = failure_in(job.log)
         if not fields["indent"]:  # or else its group's line stands for it
-            self._failed(f"{what}: {' '.join(filter(None, why))} (log: {logs})")
+            self._failed(": ".join(filter(None, [what, " ".join(why).strip()])) + f" (log: {logs})")
 
     def _failed(self, what: str) -> None:
         self._has_failed = True

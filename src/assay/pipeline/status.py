@@ -53,7 +53,7 @@ class Status:
         self._order: list[str] = []
         self._taken: dict[str, float] = {}  # seconds, of each stage's finished jobs
         self._expected: dict[str, float] = {}
-        self._has_grown = False  # by a checkpoint, which also changes the inputs of known jobs
+        self._knows_more = False  # since a checkpoint, or an unknown model's download, finished
 
     @property
     def may_grow(self) -> bool:
@@ -64,13 +64,12 @@ class Status:
         """All the unfinished jobs, which a checkpoint may change."""
         by_output = {job.output: job for job in due}
         for output, one in list(self._jobs.items()):
-            is_outdated = self._has_grown or output not in by_output
+            is_outdated = self._knows_more or output not in by_output
             if is_outdated and one.state in ("waiting", "blocked"):
                 del self._jobs[output]
-        self._has_grown = False
+        self._knows_more = False
         for job in by_output.values():
-            if not (one := self._add(job)).estimate.is_known:
-                one.estimate = self._estimate(one.stage)
+            self._add(job)
         self._arrange()
 
     def start(self, job: Stage, now: float) -> None:
@@ -80,7 +79,7 @@ class Status:
     def finish(self, job: Stage, now: float) -> None:
         one = self._jobs[job.output]
         one.state, taken = "done", now - one.started
-        self._has_grown |= job.is_checkpoint
+        self._knows_more |= job.is_checkpoint or not one.estimate.is_known
         if self._learns and one.estimate.is_known and taken > _REUSED_SECONDS:
             self._taken[job.name] = self._taken.get(job.name, 0) + taken
             self._expected[job.name] = self._expected.get(job.name, 0) + one.estimate.seconds
@@ -89,7 +88,7 @@ class Status:
         self._jobs[job.output].state = "failed"
 
     def stages(self, now: float) -> list[StageStatus]:
-        """In the order in which they can begin."""
+        """In the order in which they can end."""
         overall = _ratio(sum(self._taken.values()), sum(self._expected.values()), 1)
         stages = {name: StageStatus(name) for name in self._order}
         for one in self._jobs.values():
@@ -119,16 +118,16 @@ class Status:
 
     def _arrange(self) -> None:
         """Order the stages, and find the jobs that a failure keeps from running."""
-        jobs, depths, first = self._jobs, dict[Path, int](), dict[str, int]()
+        jobs, depths, last = self._jobs, dict[Path, int](), dict[str, int]()
         graph = {output: [p for p in one.inputs if p in jobs] for output, one in jobs.items()}
         for output in TopologicalSorter(graph).static_order():
             one, above = jobs[output], graph[output]
             depths[output] = depth = 1 + max(map(depths.__getitem__, above), default=0)
-            first[one.stage.name] = min(depth, first.get(one.stage.name, depth))
+            last[one.stage.name] = max(depth, last.get(one.stage.name, 0))
             if one.state in ("waiting", "blocked"):
                 is_blocked = any(jobs[path].state in ("failed", "blocked") for path in above)
                 one.state = "blocked" if is_blocked else "waiting"
-        self._order = sorted(first, key=lambda name: (first[name], name))
+        self._order = sorted(last, key=lambda name: (last[name], name))
 
 
 def _ratio(taken: float, expected: float, prior: float) -> float:
