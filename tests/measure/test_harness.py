@@ -108,6 +108,17 @@ def test_the_score_and_the_answers_of_a_choice(builds, metric):
     assert [row.answer == row.expected for row in found.rows] == [one[metric] for one in samples]
 
 
+def test_a_group_pools_its_rows(builds, monkeypatch):
+    def own_alone(include_path, **_):  # listing the library's tasks takes long
+        return TaskManager(include_path=include_path, include_defaults=False)
+
+    monkeypatch.setattr("assay.measure.harness.TaskManager", own_alone)
+    Path("tasks/both.yaml").write_text("group: both\ntask: [choice, next]")
+    found, parts = scored(builds, "both"), [theirs(builds, name)[0] for name in ("choice", "next")]
+    assert (found.metric, len(found.rows)) == ("acc", 2 * len(ROWS))
+    assert found.score == np.mean([part["acc,none"] for part in parts])
+
+
 def test_a_perplexity_becomes_a_score_with_an_interval(builds):
     found = scored(builds, "rolling", metric="byte_perplexity")
     expected = theirs(builds, "rolling")[0]["byte_perplexity,none"]

@@ -38,6 +38,7 @@ def pairs(questions):
     [
         ("t.csv", CLEAN),
         ("t.csv", "\ufeffTickets\r\n\r\nLabel;Text\r\nBILLING ;Paid twice\r\n;\r\nBug;It crashes"),
+        ("t.csv", CLEAN.replace("bug", "\uff42\uff55\uff47")),
         ("t.tsv", CLEAN.replace(",", "\t")),
         ("t.jsonl", '{"text":"Paid twice","label":0}\n\n{"text":"It crashes","label":1.0}'),
         ("t.json", '[{"text":"Paid twice","label":"A"},{"text":"It crashes","label":"b"}]'),

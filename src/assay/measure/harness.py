@@ -108,7 +108,7 @@ class SessionLM(TemplateLM):  # type: ignore[misc]
         return [found[index] for index in range(len(requests))]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
-        windows = [
+        windows: list[Any] = [
             (index, *utils.make_disjoint_window(window))
             for index, request in enumerate(requests)
             for window in utils.get_rolling_token_windows(
@@ -145,13 +145,13 @@ class SessionLM(TemplateLM):  # type: ignore[misc]
                 f"the task's {keys['max_gen_toks']} new tokens fill the model's context. "
                 "Copy its file to an include_path, and lower max_gen_toks."
             )
-        sampling = {key: keys[key] for key in _SAMPLING if keys["do_sample"] and keys.get(key)}
+        sampling: Any = {key: keys[key] for key in _SAMPLING if keys.get(key)}
         options = Options(
             max_new_tokens=keys["max_gen_toks"],
             stop=[word for word in keys["until"] if word],
             repetition_penalty=keys.get("repetition_penalty", 1),
             seed=DEFAULT_OTHER_SEED,
-            **{"temperature": float(keys["do_sample"])} | sampling,
+            **({"temperature": 1.0} | sampling if keys["do_sample"] else {}),
         )
         prompt = self.tok_encode(text)[-room:] or [self.prefix_token_id]
         check_vocabulary([prompt], self._codec.outline)

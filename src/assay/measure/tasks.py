@@ -34,7 +34,7 @@ def score_variant(
     if task.lm_eval is None:
         from assay.measure.table_task import score_table as score
     else:
-        from assay.measure.harness import score_harness as score  # type: ignore[assignment]
+        from assay.measure.harness import score_harness as score
     try:
         scores = score(task, Codec(source, is_today=False), read_outline(variant).context, opened)
     except KeyProblem as problem:

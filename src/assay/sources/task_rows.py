@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ from assay.sources.tables import READERS, suffix_of
 
 MOST_ROWS = 100_000
 
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # NFKC would also make 2 of ²
 _NUMBER = re.compile(r"(-?\d{1,30})\.0+")
 
 
@@ -51,7 +53,7 @@ def read_questions(task: TaskSection) -> Questions:
 
 def folded(text: str) -> str:
     """Without what people do not mean by an answer: its case, its spacing and a full stop."""
-    text = " ".join(text.casefold().split())
+    text = " ".join(unicodedata.normalize("NFC", text.translate(_FULL_WIDTH)).casefold().split())
     text = text.removesuffix(".").removesuffix("\N{IDEOGRAPHIC FULL STOP}") or text
     return whole[1] if (whole := _NUMBER.fullmatch(text)) else text
 

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from assay import artifact, layout
 from assay.config import Config, Settings
@@ -12,7 +12,7 @@ from assay.config.text import user_path
 from assay.errors import AssayError
 from assay.measure.task_records import TaskRecord
 from assay.model.outline import Outline
-from assay.pipeline import STEP, Imports, Slot, Stage, Work
+from assay.pipeline import STEP, Form, Imports, Slot, Stage, Work
 from assay.pipeline.stages.measurements import Measurement
 from assay.pipeline.stages.variants import installed
 from assay.sources.files import runs_own_code
@@ -49,7 +49,8 @@ def check_tasks(config: Config, where: str) -> None:
 
 
 class OfTask(Stage):
-    form, record = "record", TaskRecord
+    form: ClassVar[Form] = "record"
+    record = TaskRecord
 
     @property
     def task(self) -> TaskSection:
