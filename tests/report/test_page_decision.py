@@ -150,7 +150,7 @@ def test_the_answers_that_changed_are_listed_as_text(browser, sweep):
     config = config.model_copy(update={"goal": type(config.aim)(**goal)})
     failed = Path(layout.TASK.format(**subjects(config)[0].names, task="tickets"))
     browser.show(config, {failed: "no memory"}, width=390)
-    assert browser.column("tickets_score") == ["", "100%", "95.0%", "2.5%"]
+    assert browser.column("tickets_score") == ["", "100.0%", "95.0%", "2.5%"]
     assert browser.column("tickets_changed") == ["", "0", "2", "39"]
     assert "40 rows are too few" in browser.one(".doubts").text
     assert browser.one(".requirements .unsure").text == "0.0100 to spare, in doubt"

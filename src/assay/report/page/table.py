@@ -28,7 +28,7 @@ _SPREADS = {
 
 
 def share(fraction: float) -> str:
-    """A spread may pass 100%, and a drop may be negative."""
+    """A spread may pass 100%, and a drop or an lm_eval task's score may be negative."""
     return f"{fraction:.1%}".replace("-0.0%", "0.0%")
 
 
@@ -101,7 +101,7 @@ def table(config: Config, rows: list[ResultRow]) -> Table:
 
 
 def task_columns(config: Config) -> list[Column]:
-    kinds = {"score": percent, "drop": share, "changed": "{:,.0f}".format}
+    kinds = {"score": share, "drop": share, "changed": "{:,.0f}".format}
     return [
         Column(f"{task}_{kind}", f"{task} {kind}", show)
         for task in config.tasks
