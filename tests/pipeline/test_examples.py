@@ -8,7 +8,8 @@ from assay.gpus import visible
 from project import Project
 from tiny import ROOT, TEXT, shared, write_model
 
-NAMES = sorted(path.stem for path in (ROOT / "examples").glob("*.yaml"))
+SEARCH = "ticket-classifier"  # test_search.py runs one
+NAMES = sorted({path.stem for path in (ROOT / "examples").glob("*.yaml")} - {SEARCH})
 POINTS = {"cpu-int4": 10, "gptq-to-openvino": 4, "llama-2-7b-cuda": 40, "static-chat": 8}
 
 
@@ -16,6 +17,12 @@ POINTS = {"cpu-int4": 10, "gptq-to-openvino": 4, "llama-2-7b-cuda": 40, "static-
 def test_planned(name, tmp_path):
     outcome = Project(tmp_path, {}).run("-n", "--configfile", ROOT / "examples" / f"{name}.yaml")
     assert (outcome.code, outcome.text.count(" rule benchmark:")) == (0, POINTS[name])
+
+
+def test_a_search_is_planned_up_to_its_first_round(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    outcome = Project(tmp_path, {}).run("-n", "--configfile", f"examples/{SEARCH}.yaml")
+    assert (outcome.code, outcome.text.count("checkpoint search:")) == (0, 1)
 
 
 @pytest.mark.examples
