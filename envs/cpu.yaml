@@ -28,7 +28,9 @@ dependencies:
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - pyyaml==6.0.5
+      - rich==15.0.0
       - safetensors==0.8.0
+      - scipy==1.17.1
       - sentencepiece==0.2.3
       - tokenizers==0.23.3
       - transformers==5.27.1

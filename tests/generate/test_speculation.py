@@ -16,6 +16,7 @@ from assay.generate import loop
 from assay.generate.lookup import Drafter, Guesser
 from assay.measure.profile import profile
 from assay.measure.trial import LINES, PromptLines, Trial
+from assay.report.decision import decide
 from assay.report.ranking import advise, contests
 from assay.report.rows import report_rows
 from assay.report.tables import write_report
@@ -156,8 +157,8 @@ def test_the_report_keeps_it_out_of_every_ratio_and_ranking(tmp_path, monkeypatc
     rows = list(csv.DictReader(Path("report.csv").read_text().splitlines()))
     assert [row["decode_speedup"] for row in rows] == ["1", "4", "", "5"]
     (contest,) = contests(config, report_rows(config, {}), {})
-    advice = advise(contest)
-    assert advice.picks[0].winner.name == "other"
+    advice = advise(contest, decision := decide(config, {}))
+    assert decision.winner.name == "other"
     assert "Not ranked" in advice.notes[-1]
     assert "500.0 tokens/s" in advice.notes[-1]
     assert advice.notes[-1] in short_version(config, {})

@@ -18,7 +18,7 @@ from assay.generate.answering import Codec
 from assay.measure.harness import SessionLM, run_harness
 from assay.measure.tasks import score_variant
 from assay.pipeline import STAGES
-from assay.pipeline.stages.tasks import check_tasks
+from assay.pipeline.preflight import check_tasks
 from assay.report.tasks import compare
 
 import damage

@@ -11,9 +11,10 @@ import torch
 from assay import layout
 from assay.config import Config, Limits, Settings
 from assay.errors import AssayError
-from assay.pipeline.preflight import check_local
+from assay.pipeline.preflight import check_hub, check_local
 from assay.report.card import split_card, write_card
 from assay.report.rows import summary_rows
+from assay.sources import hub
 from assay.sources.samples import read_tokens
 
 from as_brought import write_adapter
@@ -82,6 +83,8 @@ def test_the_kl_is_that_between_the_two_models_in_transformers(measured):
 
 
 def test_the_card_names_the_reference(measured, tmp_path):
+    made = measured[0] / layout.CARD.format(model="merged", variant="int8")
+    assert "in fp32 running `tuned`" in made.read_text()
     results, card = measured[0] / "results", tmp_path / "card.md"
     folder = shutil.copytree(results / "tuned/variants/fp32", tmp_path / "copy")
     parity = [results / "tuned/parity/fp32/cpu/default.json"]
@@ -145,6 +148,16 @@ def test_other_token_ids_are_refused(pair, edit, message):
     else:
         with pytest.raises(AssayError, match=rf"^c\.yaml: models\.tuned\.reference: .*{message}"):
             pair()
+
+
+def test_a_hub_models_token_ids_are_checked_before_its_download(pair, monkeypatch):
+    edit_tokenizer("tuned", swap)
+    for name in ("fetch_config", "fetch_tokenizer"):
+        monkeypatch.setattr(hub, name, lambda model: Path("base"))
+    models = {"base": "a/b", "tuned": {"source": "tuned", "reference": "base"}}
+    config = Config(models=models, variants=VARIANTS, parity={"length": 32})
+    with pytest.raises(AssayError, match="the token 'a' is 64 in base and 65 in tuned"):
+        check_hub(config, ["base"], "c.yaml")
 
 
 def test_layers_may_differ_and_the_vocabulary_may_not(pair):

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from assay.config import Config
 from assay.config.tasks import TaskSection
 from assay.errors import AssayError
-from assay.pipeline.stages.tasks import check_tasks
+from assay.pipeline.preflight import check_tasks
 from assay.sources import task_rows
 from assay.sources.task_rows import read_questions
 

@@ -199,6 +199,8 @@ class Config(Section):
                     yield KeyProblem(f"variants.{name}.devices", refusal)
 
     def _check_goal(self, faulty: Faulty) -> Iterator[KeyProblem]:
+        if self.aim.exclude and not self.is_searched:
+            yield KeyProblem("goal.exclude", "it is for a search. Leave it or variants out.")
         unread = [part.removeprefix("tasks.") for part in faulty if part.startswith("tasks.")]
         known = {name.lower(): one for name, one in columns_with([*self.tasks, *unread]).items()}
         for key, typed, bound in (

@@ -80,6 +80,11 @@ class TaskSection(Section):
     """Let an lm_eval task run Python: from include_path, from a metric's hub or from the model."""
 
     @property
+    def file_key(self) -> str:
+        """The key that names its files."""
+        return "data" if self.lm_eval is None else "include_path"
+
+    @property
     def most_new_tokens(self) -> int:
         return self.new_tokens or _NEW_TOKENS
 

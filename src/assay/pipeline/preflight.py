@@ -26,14 +26,15 @@ from assay.model import abilities_of, check_config, foreseen, guessed_widths, re
 from assay.model.architecture import Architecture
 from assay.model.configuration import read_architecture, text_config
 from assay.model.outline import Abilities, check_widths, is_odd, odd_width
-from assay.pipeline.stages.tasks import check_tasks
 from assay.records import SourceManifest
 from assay.runtimes import Runtime, runtime_named
 from assay.sources.documents import parse_address, read_documents, report_prompts
 from assay.sources.files import local_files, local_folders, require_tokenizer, weight_files
+from assay.sources.harness_files import check_harness_task
 from assay.sources.lineage import lineage, local_base
 from assay.sources.quantization_config import Packing, read_packing
 from assay.sources.tables import READERS, suffix_of
+from assay.sources.task_rows import read_questions
 from assay.sources.vocabulary import are_copies, read_vocabulary, tokenizer_folder, vocabulary_files
 
 _OR_EXCLUDE = "or list the variant's other models under its key models"
@@ -62,13 +63,16 @@ class Problems:
         self._lines.append(f"{self._where}: {key}: {message}")
 
     @contextmanager
-    def at(self, key: str) -> Iterator[None]:
-        """An error ends the block, and is noted under the config's key."""
+    def at(self, key: str, within: str = "") -> Iterator[None]:
+        """An error ends the block, and is noted under the config's key.
+
+        One that names a key is noted below `within`, or else below `key`.
+        """
         try:
             yield
         except KeyProblem as problem:
             for one in each_of(problem):
-                self.add(f"{key}.{one.key}", str(one))
+                self.add(f"{within or key}.{one.key}", str(one))
         except AssayError as error:
             self.add(key, str(error))
         except OSError as error:
@@ -114,9 +118,7 @@ def check_local(config: Config, where: str, faulty: Faulty = SOUND) -> None:
             if not (is_used or faulty.touch("models", "variants", "goal")):
                 problems.add(key, "no variant applies to it. Add it to one, or remove it.")
         _check_texts(config, problems)
-        for name, task in config.tasks.items():
-            with problems.of():
-                check_tasks(config.model_copy(update={"tasks": {name: task}}), where)
+        _check_tasks(config, problems)
         _check_models(config, *_at_hand(config), problems, faulty)
 
 
@@ -155,6 +157,23 @@ def _refuse_inputs_in_results(config: Config, problems: Problems) -> None:
             refuse([user_path(text)] if text and not parse_address(text) else [])
     with problems.at("answers.prompts"):
         refuse(filter(None, map(file_of, config.answers.prompts)))
+    for name, task in config.tasks.items():
+        if named := getattr(task, task.file_key):
+            with problems.at(f"tasks.{name}.{task.file_key}"):
+                refuse([user_path(named)])
+
+
+def check_tasks(config: Config, where: str) -> None:
+    with Problems(where) as problems:
+        _refuse_inputs_in_results(config, problems)
+        _check_tasks(config, problems)
+
+
+def _check_tasks(config: Config, problems: Problems) -> None:
+    for name, task in config.tasks.items():
+        if (key := f"tasks.{name}.{task.file_key}") not in problems:
+            with problems.at(key, within=f"tasks.{name}"):
+                (read_questions if task.lm_eval is None else check_harness_task)(task)
 
 
 def check_texts(config: Config, where: str) -> None:
@@ -192,6 +211,7 @@ def _check_texts(config: Config, problems: Problems) -> None:
 def check_hub(config: Config, names: Iterable[str], where: str) -> dict[str, Path]:
     """The models that are about to be downloaded, from their configs alone. Returns those."""
     fetched, (folders, tokenizers) = {}, _at_hand(config)
+    pairs = [(name, model.reference) for name, model in config.models.items() if model.reference]
     with Problems(where) as problems:
         for name in names:
             if local_base(config.models[name]) is None:
@@ -200,6 +220,9 @@ def check_hub(config: Config, names: Iterable[str], where: str) -> dict[str, Pat
                 # A hub that is down is left to the download job, so that other models still run.
                 with problems.at(f"models.{name}"), suppress(DownloadError):
                     fetched[name] = hub.fetch_config(config.models[name])
+                    is_compared = any(name in pair for pair in pairs)
+                    if is_compared and (folder := hub.fetch_tokenizer(config.models[name])):
+                        tokenizers[name] = folder
         if fetched:
             _check_models(config, folders | fetched, tokenizers, problems)
     return fetched

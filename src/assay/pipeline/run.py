@@ -18,7 +18,7 @@ from snakemake.shell import shell
 
 from assay import layout
 from assay.config import Config, devices
-from assay.config.loading import load_config, origin
+from assay.config.loading import origin
 from assay.errors import AssayError, describe, redact
 from assay.gpus import visible
 from assay.measure.machine import usable_cores
@@ -82,21 +82,18 @@ class Run:
     def __init__(self, engine: Engine, given: Mapping[str, Any]) -> None:
         self.engine, self._forced = engine, set[Path]()
         if pinned := RunSettings.read() if engine.is_in_a_job else None:
-            self._where, self.config, self._forced = (
-                "the run's config",
-                pinned.config,
-                pinned.forced,
-            )
+            self._where = "the run's config"
+            self.config, self._forced = pinned.config, pinned.forced
+            preflight.check_local(self.config, self._where)
         elif engine.is_module:
             self._where = "the module's config"
-            self.config = load_config([], given, self._where)
+            self.config = preflight.load_checked([], given, self._where)
         else:
             files, overrides = engine.config_files(), engine.config_overrides()
             self._where = origin(files, overrides)
-            self.config = load_config(files, overrides)
+            self.config = preflight.load_checked(files, overrides, self._where)
         if engine.moves_paths:
             raise AssayError("llm-assay's files stay in results/. Leave the module's prefix out.")
-        preflight.check_local(self.config, self._where)
         if engine.deploys_with_conda:
             preflight.check_conda()
         if engine.cores and not engine.is_in_a_job:

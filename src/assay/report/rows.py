@@ -184,7 +184,8 @@ def _summary_row(config: Config, subject: Subject, failures: Failures) -> Result
     row.quality = parity.figures
     row.parity_text, row.parity_tokens = with_names(parity.text.text), parity.text.tokens
     _add_conditions(row, parity, subject)
-    if over := breaches(parity.figures, config.limits_of(variant, subject.settings, subject.model)):
+    limits = config.limits_of(variant, subject.settings, subject.model, row.method == "imported")
+    if over := breaches(parity.figures, limits):
         row.mark("over_limit", "; ".join(over))
     for task in config.tasks:
         if isinstance(result := task_result(config, subject, task, failures), Missing):

@@ -33,6 +33,7 @@ from assay.sources.files import (
 from assay.sources.lineage import ADAPTER_CONFIG, Listing, NotOnHubError, lineage
 from assay.sources.quantization_config import IN_CONFIG, SETTINGS
 from assay.sources.tables import READERS, suffix_of
+from assay.sources.vocabulary import tokenizer_folder
 
 # The hub's client has no types of its own for a transfer that ends early.
 _CUT_SHORT = ("without sending complete message body", "Consistency check failed")
@@ -100,6 +101,10 @@ class Source:
                 "If it is a chat model, run once without HF_HUB_OFFLINE."
             )
 
+    def fetch_tokenizer(self) -> None:
+        for repository in self._repositories.values():
+            repository.get(COMPANIONS)
+
     def _listing(self, model: ModelEntry) -> Listing:
         if model not in self._repositories:
             try:
@@ -118,6 +123,12 @@ class Source:
 def fetch_config(model: ModelEntry) -> Path:
     """The folder with the config of the model, or of an adapter's base. No weight is fetched."""
     return Source(model).parts[-1].folder
+
+
+def fetch_tokenizer(model: ModelEntry) -> Path | None:
+    """The folder with its tokenizer's files. No weight is fetched."""
+    (source := Source(model)).fetch_tokenizer()
+    return tokenizer_folder(part.folder for part in source.parts)
 
 
 def _fill(repository: _Repository, adapter: str | None) -> None:

@@ -10,6 +10,7 @@ from assay.model.outline import Outline
 from assay.pipeline import Slot, Stage, Work
 from assay.pipeline.stages.search import AfterSearch, last_rounds, require_search
 from assay.pipeline.stages.variants import OfVariant
+from assay.records import VariantManifest
 from assay.report.card import split_card, write_card
 from assay.report.grid import answering, points, racing_devices, subjects, subjects_of
 from assay.report.stored import Failures
@@ -38,11 +39,11 @@ class Card(OfVariant, Document):
 
     name, pattern, log_pattern = "card", layout.CARD, "{model}/cards/{variant}.log"
 
-    def limits(self) -> dict[tuple[str, str], Limits]:
+    def limits(self, is_imported: bool = False) -> dict[tuple[str, str], Limits]:
         """By each device and settings that the variant is verified with."""
         return {
             (one.device, one.settings.for_parity.id): self.config.limits_of(
-                self.variant, one.settings, self.model
+                self.variant, one.settings, self.model, is_imported
             )
             for one in subjects_of(self.config, self.model, self.wildcards["variant"])
         }
@@ -54,7 +55,9 @@ class Card(OfVariant, Document):
         return {"variant": self.of(layout.VARIANT)} | {str(j.output): j for j in self.parities()}
 
     def settings(self) -> Any:
-        return [limits.model_dump() for limits in self.limits().values()]
+        """Whether the integers are imported is known only once the variant is built."""
+        kinds = (False, True) if self.config.models[self.model].reference else (False,)
+        return [limits.model_dump() for kind in kinds for limits in self.limits(kind).values()]
 
     def is_whole(self) -> bool:
         """A variant that was built again has a card without figures."""
@@ -62,9 +65,12 @@ class Card(OfVariant, Document):
         return not card.is_file() or split_card(card)[1] == split_card(self.output)[1]
 
     def run(self, output: Path, slot: Slot) -> None:
-        limits = {name: one for (_, name), one in self.limits().items()}
+        folder, reference = self.of(layout.VARIANT).output, self.config.models[self.model].reference
+        is_imported = VariantManifest.read(folder).settings.method == "imported"
+        limits = {name: one for (_, name), one in self.limits(is_imported).items()}
         parities = [job.output for job in self.parities()]
-        write_card(self.of(layout.VARIANT).output, parities, limits, output)
+        source = self.of(layout.SOURCE, model=reference).output if reference else None
+        write_card(folder, parities, limits, output, source)
 
 
 class Summary(Document, AfterSearch):

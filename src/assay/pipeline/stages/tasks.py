@@ -5,47 +5,21 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from assay import artifact, layout
-from assay.config import Config, Settings
+from assay.config import Settings
 from assay.config.base import KeyProblem
 from assay.config.tasks import TaskSection
 from assay.config.text import user_path
-from assay.errors import AssayError
 from assay.measure.task_records import TaskRecord
 from assay.model.outline import Outline
 from assay.pipeline import STEP, Form, Imports, Slot, Stage, Work
 from assay.pipeline.stages.measurements import Measurement
 from assay.pipeline.stages.variants import installed
 from assay.sources.files import runs_own_code
-from assay.sources.harness_files import check_harness_task, task_files
+from assay.sources.harness_files import task_files
 from assay.sources.task_rows import read_questions
 
 _CHARACTERS_PER_TOKEN, _TEMPLATE_TOKENS = 3, 40
 _HARNESS_ROWS, _HARNESS_TOKENS, _HARNESS_LENGTH = 5000, 200, 2048  # unknown until it is loaded
-
-
-def check_tasks(config: Config, where: str) -> None:
-    """Before any job starts."""
-    results = Path(layout.RESULTS).resolve()
-    for name, task in config.tasks.items():
-        key = "data" if task.lm_eval is None else "include_path"
-        try:
-            named = getattr(task, key)
-            if named and user_path(named).resolve().is_relative_to(results):
-                raise KeyProblem(
-                    key,
-                    f"{named} lies in results/, where the workflow replaces and removes files. "
-                    "Copy it out of there, and name the copy.",
-                )
-            if task.lm_eval is None:
-                read_questions(task)
-            else:
-                check_harness_task(task)
-        except KeyProblem as problem:
-            raise AssayError(f"{where}: tasks.{name}.{problem.key}: {problem}") from None
-        except OSError as error:
-            raise AssayError(
-                f"{where}: tasks.{name}.{key}: {error.strerror}. Check the path."
-            ) from None
 
 
 class OfTask(Stage):
