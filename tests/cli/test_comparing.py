@@ -169,6 +169,14 @@ def test_a_report_that_is_older_than_its_summary_is_not_taken_for_the_run(compar
     assert "timings, which NEW does not have" in text
 
 
+@pytest.mark.parametrize("change", [{"status": "over_limit"}, {"top1_agreement": 0.2}])
+def test_nor_is_one_with_the_same_size_and_kl(compare, change):
+    write("results/report.csv")
+    write("results/summary.csv", change, row=SUMMARY)
+    code, text = compare("results")
+    assert (code, next(iter(change)) in section(text, "Worse")) == (1, True)
+
+
 def in_german(text):
     cells = text.replace("; ", "|").replace(",", ";").replace(".", ",").replace("1104,5", "1.104,5")
     return cells.replace("AMD EPYC|2 logical CPUs", '"AMD EPYC; 2 logical CPUs"')

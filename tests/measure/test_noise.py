@@ -14,6 +14,7 @@ def machine(monkeypatch):
     """Four cores, and clocks that the test moves."""
     state = SimpleNamespace(now=0.0, own=0.0, cpus=[SimpleNamespace(user=0.0) for _ in range(4)])
     monkeypatch.setattr(noise, "logical_cpus", lambda: 2)
+    monkeypatch.setattr(noise, "quotas", dict)
     monkeypatch.setattr(noise.os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     monkeypatch.setattr(noise.psutil, "cpu_count", lambda logical: 4)
     monkeypatch.setattr(noise.psutil, "cpu_times", lambda percpu: state.cpus)
@@ -37,6 +38,22 @@ def test_what_counts_as_a_disturbance(machine, threads, own, times, is_disturbed
     neighbours = Neighbours(threads)
     machine.now, machine.own = 10.0, own
     machine.cpus[: len(times)] = [SimpleNamespace(**one) for one in times]
+    assert (neighbours.excess() > 0) == is_disturbed
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("cpu.stat", "usage_usec {}000000\nuser_usec 1\n"), ("cpuacct.usage", "{}000000000\n")],
+)
+@pytest.mark.parametrize(("own", "is_disturbed"), [(10, False), (5, True)])
+def test_a_containers_quota_is_shared(
+    machine, monkeypatch, tmp_path, name, form, own, is_disturbed
+):
+    monkeypatch.setattr(noise, "quotas", lambda: {tmp_path: 1.0})
+    (tmp_path / name).write_text(form.format(1))
+    neighbours = Neighbours(1)
+    (tmp_path / name).write_text(form.format(11))
+    machine.now, machine.own, machine.cpus[0].user = 10.0, own, 10
     assert (neighbours.excess() > 0) == is_disturbed
 
 

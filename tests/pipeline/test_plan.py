@@ -24,7 +24,8 @@ from plans import due, make
 from tiny import TEXT, shared
 
 TABLES = {"summary": 1, "report": 1}
-MEASURED = {"parity": 1, "card": 1, "benchmark": 1} | TABLES
+RANKED = {"race": 1} | TABLES
+MEASURED = {"parity": 1, "card": 1, "benchmark": 1} | RANKED
 SETTINGS = {
     "models": {"m": "model"},
     "variants": {
@@ -75,8 +76,12 @@ def test_no_file_time_and_no_hidden_file_decides(config):
     ("section", "keys", "expected"),
     [
         ("benchmark", {"sequence": [8, 9]}, {"benchmark": 2, "report": 1}),
-        ("benchmark", {"runs": 2}, {"benchmark": 2, "report": 1}),
-        ("benchmark", {"prompt": "english"}, {"prompts": 1, "benchmark": 2, "report": 1}),
+        ("benchmark", {"runs": 2}, {"benchmark": 2, "race": 1, "report": 1}),
+        (
+            "benchmark",
+            {"prompt": "english"},
+            {"prompts": 1, "benchmark": 2, "race": 1, "report": 1},
+        ),
         ("answers", {"prompts": ["Hi."]}, {"answers": 2, "report": 1}),
         (
             "calibration",
@@ -86,7 +91,7 @@ def test_no_file_time_and_no_hidden_file_decides(config):
         (
             "parity",
             {"tokens": 64},
-            {"texts": 1, "overlap": 1, "reference": 1, "parity": 2, "card": 2} | TABLES,
+            {"texts": 1, "overlap": 1, "reference": 1, "parity": 2, "card": 2} | RANKED,
         ),
         ("calibration", {"device": "cpu"}, TABLES),
     ],
@@ -98,7 +103,7 @@ def test_a_setting_reaches_the_jobs_that_read_it(config, section, keys, expected
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ({"limits": {"kl_mean": 1e-9}}, {"card": 1} | TABLES),
+        ({"limits": {"kl_mean": 1e-9}}, {"card": 1} | RANKED),
         ({"portable": True}, {"variant": 1} | MEASURED),
         ({"group_size": 16}, {"quantize": 1, "variant": 1} | MEASURED),
         ({"symmetric": None}, {}),
@@ -114,7 +119,7 @@ def test_a_variants_key_reaches_no_other(config, keys, expected):
         (Gptq, "version", {"quantize": 1, "variant": 1} | MEASURED),
         (type(runtime_named("openvino")), "version", {"variant": 1} | MEASURED),
         (type(runtime_named("openvino")), "session_version", MEASURED),
-        (STAGES[layout.PARITY], "version", {"parity": 2, "card": 2} | TABLES),
+        (STAGES[layout.PARITY], "version", {"parity": 2, "card": 2} | RANKED),
     ],
 )
 def test_a_raised_version_reruns_its_jobs(config, monkeypatch, owner, version, expected):

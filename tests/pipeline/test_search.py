@@ -8,8 +8,9 @@ import pytest
 
 from assay.config import Config
 from assay.config.candidates import narrowed
+from assay.config.loading import load_config
 from assay.model import read_outline
-from assay.pipeline.search import computed_sizes, next_round
+from assay.pipeline.search import computed_sizes, next_round, write_tried
 from assay.records import RoundRecord, VariantManifest
 from assay.report.decision import decide
 from assay.report.grid import subjects
@@ -49,8 +50,11 @@ def searched(tmp_path, monkeypatch):
     Path("config.json").write_text(json.dumps(SHAPES))
     outline = read_outline(tmp_path)
 
-    def search(goal, seed=0):
-        config = Config(models={"m": "a/b"}, goal=goal, benchmark={"batch": 1, "sequence": 8})
+    def search(goal, seed=0, distance=0, probes=None):
+        """`distance` is from a reference. `probes` change the timings before the race."""
+        models = {"base": "a/b", "m": {"source": "a/c", "reference": "base"}}
+        models = models if distance else {"m": "a/b"}
+        config = Config(models=models, goal=goal, benchmark={"batch": 1, "sequence": 8})
         seeded, facts = random.Random(seed), {}
         speeds = {name: seeded.uniform(40, 200) for name in ("kernels", "onnx", "openvino")}
         for subject in subjects(config):
@@ -59,17 +63,20 @@ def searched(tmp_path, monkeypatch):
                 config.variants[subject.variant],
             )
             kl, pace = KINDS[kind]
-            own = {"runtime": variant.runtime, "precision": variant.precision, "kl": kl}
+            own = {"runtime": variant.runtime, "precision": variant.precision, "kl": kl + distance}
             own |= {"rate": speeds[kernels] * pace, "first": 2000 / speeds[kernels] / pace**0.5}
             facts[subject.variant] = own = (
                 DEFAULTS | own | {"size": computed_sizes(variant, outline)["size_mb"] + 1}
             )
             write_quality(subject, own | {"size": round(own["size"])})
-            timing_of(subject, (1, 8), own).write(subject.benchmark(1, 8))
+            timing_of(
+                subject, (1, 8), own | (probes(subject.variant, own) if probes else {})
+            ).write(subject.benchmark(1, 8))
         write_race(config, facts)
         last = RoundRecord()
         while not last.is_last:
             last = next_round(config, "m", tmp_path, last)
+        write_tried(narrowed(config, {"m": last.verified}), {"m": last}, Path("search.yaml"))
         return decide(config, {}), decide(narrowed(config, {"m": last.verified}), {}), last
 
     return search
@@ -104,6 +111,29 @@ def test_it_leaves_out_what_the_goal_excludes(searched):
     _, found, last = searched({"exclude": ["Kernels-*", "openvino-*"]})
     assert {name.partition("-")[0] for name in last.timed} == {"onnx"}
     assert found.winner.name == "onnx-gptq"
+    assert set(load_config([Path("search.yaml")]).variants) == set(last.verified)
+
+
+def test_a_fine_tunes_own_distance_is_not_scaled_and_its_base_does_not_compete(searched):
+    grid, found, _ = searched({"best": "folder_mb", "require": {"kl_mean": 0.28}}, distance=0.2)
+    assert {one.row.model for one in grid.standings} == {"m"}
+    assert found.winner.row.variant.endswith("-gptq")
+
+
+def test_a_disturbed_timing_leaves_it_to_the_race(searched):
+    def under_load(_, own):
+        return {"first": own["first"] * 5, "disturbed": True}
+
+    goal = {"best": "folder_mb", "require": {"first_token_ms": 20, "kl_mean": 0.03}}
+    _, found, _ = searched(goal, probes=under_load)
+    assert found.winner.name.endswith("-gptq-b6")
+
+
+def test_a_requirement_that_is_only_just_met_ends_no_search(searched):
+    """Only int4 in groups of 128 is fast enough, and the others seem to be at first."""
+    goal = {"best": "kl_mean", "require": {"first_token_ms": 11.2}, "exclude": ["o*", "*gptq*"]}
+    _, found, _ = searched(goal, probes=lambda _, own: {"first": 11.1})
+    assert found.winner.name == "kernels-int4-g128"
 
 
 def test_what_is_too_large_is_never_built(searched):
@@ -156,3 +186,7 @@ def test_through_the_workflow(tmp_path):
     outcome = project.run()
     assert (outcome.code, json.loads(project.read("best.json"))["variant"]) == (1, None)
     assert "No variant meets the goal. The nearest is" in outcome.text
+
+    (tmp_path / "model/model.safetensors").write_bytes(b"truncated")
+    assert (project.run().code, (tmp_path / "results/best.json").exists()) == (1, False)
+    assert len(list(tmp_path.glob("results/history/*/best.json"))) == 2

@@ -92,6 +92,28 @@ def test_a_variant_over_its_own_limit_or_unchecked_wins_nothing(sweep):
     )
 
 
+def test_a_variant_whose_timing_failed_wins_no_untimed_goal(sweep):
+    config = sweep({"small": CLOSE | {"size": 50.0}, "plain": CLOSE}, goal={"best": "size_mb"})
+    decision = decide(config, {subjects(config)[0].benchmark(1, 8): "it broke"})
+    assert (decision.winner.name, decision.notes) == (
+        "plain",
+        ["Failed, and so took no part: small."],
+    )
+
+
+@pytest.mark.parametrize(("size", "tied"), [(100.0, ["rtn"]), (100.5, ["rtn"]), (102.0, [])])
+def test_a_few_bytes_decide_nothing(sweep, size, tied):
+    field = {"rtn": {"kl": 0.09}, "gptq-by-a-long-name": CLOSE | {"size": size}}
+    decision = decide(sweep(field, goal={"best": "folder_mb"}), {})
+    assert (names(decision.tied), decision.winner.name == "rtn") == (tied, not tied)
+
+
+def test_a_setting_that_the_command_lacks_is_named(sweep):
+    settings = {"cache_precision": "fp32", "threads": 1}
+    (note,) = decide(sweep({"v": CLOSE | {"runtime": "openvino", "settings": settings}}), {}).notes
+    assert note.startswith("It was measured with cache_precision=fp32. ")
+
+
 def test_a_tie_goes_to_the_one_that_loses_least(sweep):
     config = sweep({"rtn": {"rate": 51.0, "kl": 0.09}, "gptq": CLOSE})
     assert decide(config, {}).headline == "A tie between gptq and rtn. Take gptq."

@@ -85,3 +85,7 @@ def test_a_jackknife_of_a_mean_is_students_paired_interval():
     assert needed(found.doubt("drop", found.drop + (found.high - found.drop) / 2.001)) == 121
     same = scores(old, left_out=[0.5] * 30)
     assert compare(same, same).high == result(30).high
+
+
+def test_a_drop_of_exactly_the_bound_is_within_it():
+    assert {result(200, lost=2, wrong=wrong).drop for wrong in range(0, 100, 3)} == {0.01}

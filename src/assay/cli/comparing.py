@@ -10,10 +10,9 @@ from assay.config.text import user_path
 from assay.errors import AssayError
 from assay.pipeline.history import runs
 from assay.report.compare import compare as compare_tables
-from assay.report.saved import SavedTable, read_table
+from assay.report.saved import SavedRow, SavedTable, read_table
 
 _SHOWN = 5
-_OF_A_SUMMARY = ("size_mb", "kl_mean")
 
 
 def compare(parsed: Namespace) -> None:
@@ -59,11 +58,19 @@ def _place(typed: str) -> Path:
 
 def _agree(report: SavedTable, summary: SavedTable) -> bool:
     """A run that asks for the summary alone leaves an earlier report beside it."""
+    if (report.rows.keys(), report.tasks) != (summary.rows.keys(), summary.tasks):
+        return False
+    return all(
+        _is_part(part, row)
+        for subject, points in report.rows.items()
+        for row, part in zip(points.values(), summary.rows[subject].values(), strict=False)
+    )
 
-    def facts(table: SavedTable) -> dict[object, object]:
-        first = {subject: next(iter(points.values())) for subject, points in table.rows.items()}
-        return {
-            one: [row.figures.get(name) for name in _OF_A_SUMMARY] for one, row in first.items()
-        }
 
-    return facts(report) == facts(summary)
+def _is_part(summary: SavedRow, report: SavedRow) -> bool:
+    """A timing has its own threads, and may fail or be skipped by itself."""
+    names = summary.figures.keys() - {"threads"}
+    return all(summary.figures[name] == report.figures.get(name) for name in names) and (
+        report.status in (summary.status, "error")
+        or (summary.status, report.status) == ("ok", "skipped")
+    )

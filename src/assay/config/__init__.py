@@ -133,7 +133,8 @@ class Config(Section):
         elif len(self.benchmark.devices) > 1:
             yield KeyProblem("benchmark.devices", "a search is for one device. Keep one.")
         elif found := candidates(device := self.benchmark.devices[0]):
-            self.variants.update(found)
+            models = {} if len(own := self.searched_models) == len(self.models) else {"models": own}
+            self.variants.update({n: one.model_copy(update=models) for n, one in found.items()})
         else:
             yield KeyProblem("variants", f"a search has no candidate for {device}. Add this key.")
 
@@ -242,6 +243,12 @@ class Config(Section):
     def is_searched(self) -> bool:
         """If so, `variants` holds all the candidates."""
         return "variants" not in self.model_fields_set
+
+    @property
+    def searched_models(self) -> tuple[str, ...]:
+        """Not a reference, which loses nothing against itself and would win."""
+        references = {model.reference for model in self.models.values()}
+        return tuple(name for name in self.models if name not in references) or tuple(self.models)
 
     @property
     def aim(self) -> Goal:

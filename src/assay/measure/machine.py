@@ -14,9 +14,21 @@ ROOT = Path("/")
 
 
 def core_limits(root: Path = ROOT) -> list[int]:
+    return list(map(int, quotas(root).values()))
+
+
+def quotas(root: Path = ROOT) -> dict[Path, float]:
+    """The cores that each control group allows, of those that set a limit."""
     files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    found = ([w for name in files for w in _words(group / name)] for group in _groups(root, "cpu"))
-    return [int(words[0]) // int(words[1]) for words in found if words and words[0].isdigit()]
+    found = {one: [w for name in files for w in _words(one / name)] for one in _groups(root, "cpu")}
+    return {one: int(w[0]) / int(w[1]) for one, w in found.items() if w and w[0].isdigit()}
+
+
+def cpu_seconds(group: Path) -> float:
+    """What all its processes have used."""
+    if microseconds := _field(group / "cpu.stat", "usage_usec", " "):
+        return int(microseconds) / 1e6
+    return sum(map(int, _words(group / "cpuacct.usage"))) / 1e9
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

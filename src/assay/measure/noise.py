@@ -4,12 +4,13 @@ import math
 import os
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import NamedTuple
 
 import psutil
 
-from assay.measure.machine import logical_cpus
+from assay.measure.machine import cpu_seconds, logical_cpus, quotas
 
 MARGIN = 0.05  # a smaller lead is a tie, however sure
 DRIFT = 0.2  # between timings that did not take turns
@@ -37,16 +38,24 @@ class Neighbours:
 
     def __init__(self, threads: int) -> None:
         cores = min(psutil.cpu_count(logical=False) or logical_cpus(), logical_cpus())
-        self._allowed = max(cores - threads, 0) + max(_LEAST_CORES, _SHARE * threads)
-        self._start, self._used = time.monotonic(), _used_by_others()
+        # A container's quota is shared with its other processes, however idle the machine is.
+        pools: dict[Path | None, float] = {None: cores} | quotas()
+        tolerated = max(_LEAST_CORES, _SHARE * threads)
+        self._allowed = {pool: max(size - threads, 0) + tolerated for pool, size in pools.items()}
+        self._start, self._used = time.monotonic(), {pool: _used_by_others(pool) for pool in pools}
 
     def excess(self) -> float:
         """In cores, since it was made. Above zero, the timed threads had to compete."""
-        used = _used_by_others() - self._used - _TICKS_S
-        return used / max(time.monotonic() - self._start, _TICKS_S) - self._allowed
+        elapsed = max(time.monotonic() - self._start, _TICKS_S)
+        return max(
+            (_used_by_others(pool) - used - _TICKS_S) / elapsed - self._allowed[pool]
+            for pool, used in self._used.items()
+        )
 
 
-def _used_by_others() -> float:
+def _used_by_others(group: Path | None) -> float:
+    if group:
+        return cpu_seconds(group) - time.process_time()
     cpus = psutil.cpu_times(percpu=True)
     ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cpus))
     kinds = ("user", "nice", "system", "irq", "softirq", "steal")

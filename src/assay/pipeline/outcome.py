@@ -12,7 +12,7 @@ from assay.pipeline import Slot, Stage, display, history, store
 from assay.pipeline.plan import Plan
 from assay.pipeline.stages.race import Race
 from assay.pipeline.stages.search import tried
-from assay.pipeline.stages.tables import Summary
+from assay.pipeline.stages.tables import Report, Summary, Tried
 from assay.pipeline.worker import failure_in, failure_text
 from assay.records import FailedRecord
 from assay.report.decision import decide
@@ -39,6 +39,7 @@ def conclude(
     outputs = {job.output for job in wanted}
     problems = [f"error: {why}" for why in dict.fromkeys(failures.values())]
     if any(job.is_checkpoint and job.output in failures for job in wanted):
+        _withdraw_answer(config)
         raise AssayError("\n".join(["", *problems, _SEARCH_STOPPED]))
     if not config.is_searched:  # a search is bound to try some that lose too much
         problems += _over_limit(config, outputs, failures)
@@ -71,6 +72,14 @@ def conclude(
         rows = sorted(str(table.output) for table in tables if table.output.suffix == ".csv")
         kept = [f"Every row is in {' and '.join(rows)}."] * bool(rows)
         raise AssayError("\n".join(["", *problems, *kept]))
+
+
+def _withdraw_answer(config: Config) -> None:
+    """It was to another question. The history has a copy of its tables."""
+    for table in (Report(config, {}), Summary(config, {}), Tried(config, {})):
+        store.make_room(table)
+        for path in table.products:
+            path.unlink(missing_ok=True)
 
 
 def _race_the_rest(race: Race, failures: Failures, cores: int) -> bool:

@@ -19,7 +19,7 @@ from assay.config.goal import COLUMNS
 from assay.config.variant import MixedRecipe
 from assay.errors import AssayError
 from assay.measure.memory import BYTES
-from assay.measure.noise import DRIFT, MARGIN
+from assay.measure.noise import DRIFT
 from assay.model import read_outline
 from assay.model.outline import Outline
 from assay.pipeline.preflight import check_variant
@@ -27,13 +27,14 @@ from assay.quantize.precisions import Precisions
 from assay.records import BenchmarkRecord, Entry, RoundRecord, write_text
 from assay.report import figure
 from assay.report.grid import subjects
-from assay.report.standings import Margin, Standing, shortfall, standings
+from assay.report.standings import Margin, Standing, shortfall, standings, tie_ratio
 from assay.report.stored import Missing, load
 
 # Until a format has been timed, that of the same kernels which is nearest to it stands in.
 _STANDS_IN = {"int4-g128": "int4", "fp16": "int8", "fp32": "int8"}
 # How much better than its estimate a figure may turn out, as a factor.
 _COMPUTED, _BUILT, _TIMED, _STOOD_IN = 1.08, 1.01, 1 + DRIFT, 1.7
+_DISTURBED = 6
 _SCALED_KL, _SAME_WEIGHTS_KL = 2, 1.15
 
 
@@ -85,7 +86,7 @@ def next_round(config: Config, model: str, source: Path, before: RoundRecord) ->
         raise AssayError(
             f"no candidate of the search is left for {model}. Name its variants yourself."
         )
-    found = Search(config, suited, _measured(config, model, before), before).next_round()
+    found = Search(config, model, suited, before).next_round()
     return found.model_copy(update={"ruled_out": found.ruled_out | unsuited})
 
 
@@ -119,20 +120,17 @@ def _measured(config: Config, model: str, before: RoundRecord) -> dict[str, Stan
 
 class Search:
     def __init__(
-        self,
-        config: Config,
-        candidates: dict[str, Candidate],
-        measured: dict[str, Standing],
-        before: RoundRecord,
+        self, config: Config, model: str, candidates: dict[str, Candidate], before: RoundRecord
     ) -> None:
-        self._config, self._candidates, self._measured = config, candidates, measured
+        self._candidates, self._measured = candidates, _measured(config, model, before)
+        self._has_reference = bool(config.models[model].reference)
         self._before, aim = before, config.aim
         self._best, self._column = config.column(aim.best)
         self._bounds = [(*config.column(typed), bound) for typed, bound in aim.require.items()]
         columns = [self._column, *(column for _, column, _ in self._bounds)]
         self._needs_timing = any(column.source == "timing" for column in columns)
         self._verified = [candidates[name] for name in before.verified]
-        self._passed = [one for one in self._verified if measured[one.name].qualifies]
+        self._passed = [one for one in self._verified if self._measured[one.name].qualifies]
 
     def next_round(self) -> RoundRecord:
         waiting = [one for one in self._candidates.values() if one not in self._verified]
@@ -214,6 +212,9 @@ class Search:
         return [margin for margin in lacks if margin.column.source in ("parity", "task")]
 
     def _may_beat(self, one: Candidate, other: Candidate) -> bool:
+        margins = self._measured[other.name].margins
+        if one.probe != other.probe and any(m.is_close and m.name != self._best for m in margins):
+            return True  # since the race may find that the other is too slow after all
         if self._column.source in ("parity", "task"):
             return one.weights.loss <= other.weights.loss
         is_timed = self._column.source == "timing"
@@ -226,8 +227,8 @@ class Search:
         is_paid_for = not one.variant.is_calibrated or any(
             done.weights is one.weights for done in self._verified
         )
-        if is_timed and not is_paid_for and ours.slack == _TIMED:  # a tie is not worth GPTQ
-            ours = Estimate(ours.value, 1 - MARGIN)
+        if not is_paid_for and ours.slack in (_TIMED, _BUILT):  # a tie is not worth GPTQ
+            ours = Estimate(ours.value, 1 / tie_ratio(self._column))
         hoped = ours.at_best(self._column.is_higher_better)
         return self._column.is_within(hoped, theirs.value)
 
@@ -241,8 +242,9 @@ class Search:
             return None
         if (value := self._timing(timed, name)) is None:
             return None
-        is_own = timed.row.variant == one.probe and timed.row.timing != "disturbed"
-        return Estimate(value, _TIMED if is_own else _STOOD_IN)
+        if timed.row.timing == "disturbed":
+            return Estimate(value, _DISTURBED)
+        return Estimate(value, _TIMED if timed.row.variant == one.probe else _STOOD_IN)
 
     def _timed_for(self, one: Candidate) -> Standing | None:
         found = (self._measured.get(name) for name in (one.probe, one.stand_in))
@@ -274,12 +276,29 @@ class Search:
         loss = one.weights.loss
         nearest, kl = min(known, key=lambda pair: (abs(math.log(pair[0].loss / loss)), pair[1]))
         is_same = nearest is one.weights and one.variant.precision == "int4"
-        return Estimate(kl * loss / nearest.loss, _SAME_WEIGHTS_KL if is_same else _SCALED_KL)
+        if is_same:
+            return Estimate(kl, _SAME_WEIGHTS_KL)
+        if (distance := _distance(known) if self._has_reference else 0.0) is None:
+            return Estimate(kl, _SAME_WEIGHTS_KL) if loss >= nearest.loss else None
+        scaled = max(kl - distance, 0) * loss / nearest.loss
+        return Estimate(distance + scaled, _SCALED_KL)
+
+
+def _distance(known: list[tuple[Weights, float]]) -> float | None:
+    """The KL that a model has from its reference before it is quantized, by a straight line."""
+    ordered = sorted(known, key=lambda pair: pair[0].loss)
+    (fine, least), (coarse, most) = ordered[0], ordered[-1]
+    if fine is coarse:
+        return None
+    slope = max(most - least, 0) / (coarse.loss - fine.loss)
+    return max(least - slope * fine.loss, 0)
 
 
 def write_tried(tried: Config, rounds: dict[str, RoundRecord], output: Path) -> None:
     """A config that builds the same variants without a search."""
-    values = tried.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    values = tried.model_dump(
+        mode="json", exclude={"goal": {"exclude"}}, exclude_unset=True, exclude_none=True
+    )
     lines = [
         "# The variants that llm-assay's search verified. To get its answer without searching:",
         f"#   assay run --configfile {layout.TRIED}",

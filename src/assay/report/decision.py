@@ -10,11 +10,11 @@ from typing import Any
 from assay import layout
 from assay.config import Config, Goal
 from assay.config.goal import Column
-from assay.measure.noise import MARGIN, Lead
+from assay.measure.noise import Lead
 from assay.records import Entry, RaceRecord, write_text
 from assay.report import KL_FLOOR, at, count, divergence, percent, series
 from assay.report.grid import racing_devices
-from assay.report.standings import Standing, is_ahead, lead, leader, shortfall, standings
+from assay.report.standings import Standing, is_ahead, lead, leader, shortfall, standings, tie_ratio
 from assay.report.stored import Failures, Missing, load
 from assay.runtimes import runtime_named
 
@@ -113,6 +113,11 @@ class Decision:
                     "Other programs used the CPUs during the race. On a quiet machine, run again "
                     "with --forcerun race."
                 )
+        if self.winner and (chosen := self.winner.unset_settings):
+            notes.append(
+                f"It was measured with {series(chosen)}. Set that where you deploy it, since "
+                "`assay generate` takes the runtime's defaults."
+            )
         undecided = [
             one.name
             for one in self.standings
@@ -167,8 +172,7 @@ def _among(config: Config, everyone: list[Standing], obstacle: str) -> Decision:
         return Decision(config.aim, name, rest, nearest=rest[0] if rest[0].row.quality else None)
     behind = {one: lead(first, one, name, column).ratio for one in able}
     able.sort(key=behind.__getitem__)
-    reach = 1 + MARGIN if column.source == "timing" else 1
-    winner = min((one for one in able if behind[one] <= reach), key=_loss)
+    winner = min((one for one in able if behind[one] <= tie_ratio(column)), key=_loss)
     able.remove(winner)
     decision = Decision(config.aim, name, [winner, *able, *rest], winner)
     decision.tied = [one for one in able if not is_ahead(winner, one, name, column)]

@@ -12,7 +12,7 @@ from assay.artifact import CARD
 from assay.config import Config
 from assay.config.goal import Column
 from assay.config.settings import DEFAULT
-from assay.measure.noise import DRIFT, Lead, lead_of
+from assay.measure.noise import DRIFT, MARGIN, Lead, lead_of
 from assay.measure.timing import pooled
 from assay.records import BenchmarkRecord, Entry
 from assay.report import figure, limit, name_of
@@ -21,6 +21,7 @@ from assay.report.rows import ResultRow, summary_rows
 from assay.report.stored import Failures
 
 _TINY = 1e-9  # stands in for a figure or a bound of zero, in a ratio
+_SAME_SIZE = 0.01  # so that a longer name in a manifest decides nothing
 
 
 @dataclass(frozen=True)
@@ -109,15 +110,26 @@ class Standing:
         ]
         return shlex.join(["assay", "generate", str(self.folder), *flags, "Your prompt"])
 
+    @property
+    def unset_settings(self) -> list[str]:
+        """Those that it was measured with, and that `command` has no flag for."""
+        chosen = self.subject.settings.model_dump(
+            exclude={"threads", "speculate"}, exclude_none=True
+        )
+        chosen |= chosen.pop("options", {})
+        return [f"{name}={value}" for name, value in chosen.items()]
+
 
 def standings(config: Config, failures: Failures, entries: Mapping[str, Entry]) -> list[Standing]:
     """`entries` has the timings of those that have any, by `Subject.id`."""
     everyone = subjects(config)
-    found = []
+    found, crashed = [], {path.parent: why for path, why in failures.items()}
     for subject, row in zip(everyone, summary_rows(config, failures), strict=True):
         point = config.goal_point(subject.device)
         row = replace(row, batch=point.batch, sequence=point.sequence, new_tokens=point.new_tokens)
         entry = entries.get(subject.id, Entry())
+        if row.status == "ok" and (why := crashed.get(subject.benchmark(1, 1).parent)):
+            row.mark("error", why)
         if entry.skipped:
             row.mark("skipped", entry.skipped)
         if entry.turns:
@@ -177,9 +189,14 @@ def lead(one: Standing, other: Standing, name: str, column: Column) -> Lead:
     return lead_of(ratios, any(turn.is_disturbed for pair in pairs for turn in pair))
 
 
+def tie_ratio(column: Column) -> float:
+    """Up to this lead, two figures are as good as each other."""
+    return 1 + {"timing": MARGIN, "size": _SAME_SIZE}.get(column.source, 0)
+
+
 def is_ahead(one: Standing, other: Standing, name: str, column: Column) -> bool:
     found = lead(one, other, name, column)
-    return found.is_clear if column.source == "timing" else found.ratio > 1
+    return found.is_clear if column.source == "timing" else found.ratio > tie_ratio(column)
 
 
 def leader(field: Iterable[Standing], name: str, column: Column) -> Standing | None:

@@ -99,7 +99,8 @@ def changed_answers(
 
 
 def compare(original: TaskScores, own: TaskScores) -> TaskResult:
-    rows, drop = len(own.rows), original.score - own.score
+    # Unrounded, 0.9 - 0.89 would miss a bound of 0.01.
+    rows, drop = len(own.rows), round(original.score - own.score, 12)
     changed = len(_changed(original, own))
     if original.left_out is not None and own.left_out is not None:
         half = _jackknife([a - b for a, b in zip(original.left_out, own.left_out, strict=True)])

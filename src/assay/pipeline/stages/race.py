@@ -127,9 +127,8 @@ class Race(AfterSearch):
 
 
 def _has_failed(race: Race, subject: Subject, failures: Failures) -> bool:
-    timings = subject.benchmark(1, 1).parent
     needed = (job.products[-1] for job in race.turn_of(subject).inputs().values())
-    return any(path in failures for path in needed) or any(p.parent == timings for p in failures)
+    return any(path in failures for path in needed)
 
 
 def _is_hopeful(one: Standing) -> bool:

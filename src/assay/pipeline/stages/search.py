@@ -85,7 +85,7 @@ class AfterSearch(Checked):
     """A stage that reads all the variants. With a search, those are known once it has ended."""
 
     def checkpoints(self) -> Iterator[Stage]:
-        for model in self.config.models if self.config.is_searched else ():
+        for model in self.config.searched_models if self.config.is_searched else ():
             yield from _rounds(self.config, model)
 
     @cached_property
@@ -117,7 +117,8 @@ def _read(job: Stage) -> RoundRecord | None:
 def last_rounds(config: Config) -> dict[str, RoundRecord]:
     """By model, as far as each search has come."""
     found = {
-        model: list(filter(None, map(_read, _rounds(config, model)))) for model in config.models
+        model: list(filter(None, map(_read, _rounds(config, model))))
+        for model in config.searched_models
     }
     return {model: own[-1] if own else RoundRecord() for model, own in found.items()}
 
