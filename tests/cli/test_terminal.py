@@ -120,7 +120,10 @@ def test_a_terminal_is_drawn_on_and_left_clean_after_ctrl_c():
     ours, theirs = pty.openpty()
     keys = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     variables = os.environ | {"TERM": "xterm", "COLUMNS": "60", "LINES": "24"}
+    # A shell's background job, which the tests may be, starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(COMMAND, env=variables, **keys)
+    signal.signal(signal.SIGINT, before)
     os.close(theirs)
     output, drawn = b"", None
     with suppress(OSError):  # when the last process has closed the terminal

@@ -65,7 +65,10 @@ def variant(keys, rest=""):
             "parity.length",
         ),
         (MODELS + "goal: {at: {batch: 0}}", "goal.at.batch"),
-        (MODELS + "variants: {v: {runtime: pytorch}}\ngoal: {exclude: onnx-*}", "goal.exclude"),
+        (
+            MODELS + "variants: {v: {runtime: pytorch, precision: fp32}}\ngoal: {exclude: onnx-*}",
+            "goal.exclude",
+        ),
         (MODELS + "tasks: {t: 1}\ngoal: {best: t_score}", "tasks.t"),
     ],
 )

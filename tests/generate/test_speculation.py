@@ -151,7 +151,9 @@ def test_the_report_keeps_it_out_of_every_ratio_and_ranking(tmp_path, monkeypatc
     both = {"settings": {"speculate": [False, True]}}
     both["rate"] = lambda subject, *_: 500.0 if subject.settings.speculate else 40.0
     config = write_sweep(
-        {"torch": TORCH | {"rate": 10.0}, "own": both, "other": {}}, prompt="english"
+        {"torch": TORCH | {"rate": 10.0}, "own": both, "other": {}},
+        prompt="english",
+        goal={"require": {}},
     )
     write_report(config, Path("report.csv"), {})
     rows = list(csv.DictReader(Path("report.csv").read_text().splitlines()))
@@ -161,7 +163,7 @@ def test_the_report_keeps_it_out_of_every_ratio_and_ranking(tmp_path, monkeypatc
     assert decision.winner.name == "other"
     assert "Not ranked" in advice.notes[-1]
     assert "500.0 tokens/s" in advice.notes[-1]
-    assert advice.notes[-1] in short_version(config, {})
+    assert advice.notes[-1] in short_version(config, decision, {})
 
 
 def test_it_is_timed_only_on_one_row_of_text_that_does_not_repeat(builds, tmp_path):

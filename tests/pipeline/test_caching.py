@@ -10,7 +10,7 @@ from assay.report.tables import columns
 from cards import holds_a_path
 from project import Project
 
-TABLES = {"summary": 1, "report": 1}
+RANKED = {"race": 1, "summary": 1, "report": 1}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_the_run_ends_with_the_page_and_its_short_version(first):
     page = project.read("report.html")
     assert "&lt;b&gt;Hi&lt;/b&gt;" in page
     assert "<b>Hi</b>" not in page
-    assert re.search(r"(?i)fastest.*(torch|onnx|ov-gptq)", outcome.text.rpartition("(100%)")[2])
+    assert re.search(r"(winner is|Take) (torch|onnx|ov-gptq)", outcome.text.rpartition("(100%)")[2])
 
 
 def test_each_card_states_the_measured_quality(first):
@@ -129,19 +129,19 @@ def test_a_changed_variant_runs_alone(project):
     project.config["variants"]["onnx"]["precision"] = "int8"
     outcome = project.run()
     jobs = ("variant_int8", "parity", "card", "answers", "benchmark")
-    assert outcome.started == dict.fromkeys(jobs, 1) | TABLES
+    assert outcome.started == dict.fromkeys(jobs, 1) | RANKED
     assert (outcome.code, project.rows()[1]["compute"]) == (0, "int8")
 
 
 def test_a_removed_variant_loses_its_rows(project):
     del project.config["variants"]["torch"]
-    assert project.run().started == TABLES
+    assert project.run().started == RANKED
     assert [row["decode_speedup"] for row in project.rows()] == [""] * 3
 
 
 def test_a_breach_fails_every_run_until_the_limit_moves(project):
     project.config["variants"]["onnx-gptq"]["limits"] = {"kl_mean": 1e-9}
-    for started in (TABLES | {"card": 1}, {}):
+    for started in (RANKED | {"card": 1}, {}):
         outcome = project.run()
         assert (outcome.code, outcome.started) == (1, started)
         assert "Not met" in project.read("tiny/variants/onnx-gptq/README.md")

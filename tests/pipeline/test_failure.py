@@ -5,7 +5,7 @@ import pytest
 from project import Project
 from tiny import TEXT, write_model
 
-TABLES = {"summary": 1, "report": 1}
+RANKED = {"race": 1, "summary": 1, "report": 1}
 SOUND = [("a", "ok"), ("b", "ok")]
 
 
@@ -49,13 +49,13 @@ def test_an_edited_variant_that_fails(project):
     project.config["variants"]["a"]["precision"] = "fp32"  # whose folder is still whole
     project.config["benchmark"]["batch"].pop()
     outcome = project.run()
-    assert (outcome.code, outcome.started) == (0, TABLES)
+    assert (outcome.code, outcome.started) == (0, RANKED)
 
 
 def test_a_damaged_record_is_measured_again(project):
     (project.folder / "results/tiny/parity/a/cpu/default.json").write_text("{")
     outcome = project.run()
-    assert (outcome.code, outcome.started) == (0, {"parity": 1, "card": 1} | TABLES)
+    assert (outcome.code, outcome.started) == (0, {"parity": 1, "card": 1} | RANKED)
     assert project.statuses() == SOUND
 
 

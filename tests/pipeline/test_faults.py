@@ -136,7 +136,9 @@ def test_a_new_licence_reaches_the_variant_and_reruns_no_measurement(project):
     Path("model/LICENSE").write_text("Do no harm.")
     outcome = project.run()
     assert outcome.started == {"download": 1, "variant_int4": 1, "card": 1} | TABLES
-    assert (outcome.code, project.rows()) == (0, rows)
+    (row,) = project.rows()
+    assert float(row.pop("folder_mb")) >= float(rows[0].pop("folder_mb"))
+    assert (outcome.code, [row]) == (0, rows)
     assert Path(VARIANT, "LICENSE").read_text() == "Do no harm."
     assert "Not measured yet" not in Path(VARIANT, "README.md").read_text()
 
@@ -221,6 +223,7 @@ def test_clean_removes_what_is_not_needed_and_no_file_of_the_users(project):
     assert left == ["serve.py", "config.json"]
     assert project.run("-n").planned.keys() == {"all", "variant_fp32", "parity", "card"} | {
         "benchmark",
+        "race",
         *TABLES,
     }
 

@@ -92,9 +92,9 @@ def test_another_workflows_lock_is_left_alone(project):
     refused = project.run()
     assert (refused.code, "another workflow has this folder" in refused.text) == (1, True)
     theirs.unlink()
-    idle = project.run()
+    idle = project.run("results/report.csv", "--cores", "1")
     assert (idle.code, idle.started, "was killed" in idle.text) == (0, {}, False)
-    assert "Fastest" in idle.text
+    assert "Run it with" in idle.text
     assert f"The whole report is {project.folder}/results/report.html" in idle.text
 
 

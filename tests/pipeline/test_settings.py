@@ -8,7 +8,7 @@ import foreign
 from project import Project
 from tiny import TEXT
 
-TABLES = {"summary": 1, "report": 1}
+RANKED = {"race": 1, "summary": 1, "report": 1}
 
 
 def config_for(builds, folder, variants):
@@ -65,7 +65,7 @@ def test_a_changed_ready_made_file_is_taken_in_and_judged_again(project):
     weights = project.folder / "their model/weights.bin"
     weights.write_bytes(bytes(4096 * 8) + weights.read_bytes()[4096 * 8 :])
     outcome = project.run()
-    assert outcome.started == {"variant_fp32": 1, "parity": 1, "card": 1, "benchmark": 1} | TABLES
+    assert outcome.started == {"variant_fp32": 1, "parity": 1, "card": 1, "benchmark": 1} | RANKED
     assert (outcome.code, project.statuses()[-1]) == (1, ("theirs", "over_limit"))
 
 
@@ -74,7 +74,7 @@ def test_another_prompt_reruns_the_timing_only(project):
     del project.config["variants"]["ov"]
     (project.folder / "their model/notes.md").write_text("This reruns nothing.")
     project.config["benchmark"]["prompt"] = "text.txt"
-    assert project.run().started == {"prompts": 1, "benchmark": 1} | TABLES
+    assert project.run().started == {"prompts": 1, "benchmark": 1} | RANKED
     assert project.rows()[0]["prompt"] == "text.txt"
 
 
