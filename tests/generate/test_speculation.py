@@ -162,7 +162,7 @@ def test_the_report_keeps_it_out_of_every_ratio_and_ranking(tmp_path, monkeypatc
     advice = advise(contest, decision := decide(config, {}))
     assert decision.winner.name == "other"
     assert "Not ranked" in advice.notes[-1]
-    assert "500.0 tokens/s" in advice.notes[-1]
+    assert "500 tokens/s" in advice.notes[-1]
     assert advice.notes[-1] in short_version(config, decision, {})
 
 
