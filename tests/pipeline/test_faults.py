@@ -137,7 +137,7 @@ def test_a_new_licence_reaches_the_variant_and_reruns_no_measurement(project):
     outcome = project.run()
     assert outcome.started == {"download": 1, "variant_int4": 1, "card": 1} | TABLES
     (row,) = project.rows()
-    assert float(row.pop("folder_mb")) >= float(rows[0].pop("folder_mb"))
+    assert row.pop("folder_mb") != rows[0].pop("folder_mb")
     assert (outcome.code, [row]) == (0, rows)
     assert Path(VARIANT, "LICENSE").read_text() == "Do no harm."
     assert "Not measured yet" not in Path(VARIANT, "README.md").read_text()
