@@ -149,6 +149,12 @@ def test_a_goal_out_of_reach_still_has_a_nearest(searched, require):
     assert len(last.verified) <= 3
 
 
+def test_what_may_be_the_nearest_is_timed_before_it_is_verified(searched):
+    _, found, last = searched({"require": {"folder_mb": 130, "first_token_ms": 8, "kl_mean": 0.1}})
+    assert (found.nearest.name, last.verified[-1]) == ("kernels-gptq", "kernels-gptq")
+    assert not any("int8" in name for name in last.verified)
+
+
 @pytest.mark.slow
 def test_through_the_workflow(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")

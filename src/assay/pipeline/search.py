@@ -152,14 +152,14 @@ class Search:
                 return probes, []
         if alive:
             chosen = min(alive, key=self._promise)
-            if self._needs_timing and self._can_time(chosen.probe):
-                return [chosen.probe], []
         elif self._passed:
             return [], []
         else:  # so that the answer can say what the nearest lacks
             chosen = min(self._candidates.values(), key=self._nearness)
             if chosen in self._verified:
                 return [], []
+        if self._needs_timing and self._can_time(chosen.probe):
+            return [chosen.probe], []
         return [chosen.name] * self._needs_timing, [chosen.name]
 
     def _can_time(self, name: str) -> bool:
