@@ -156,7 +156,7 @@ def test_the_short_version(sweep):
         "a 100 0.0500 20.0 100",
         "b 50.0 0.200 20.0 100 misses kl_mean; noisy timing",
         "c 0.200 100 skipped",
-        "The winner is a. No other variant meets the requirements.",
+        "The winner is a. No other variant that was checked meets the requirements.",
         "kl_mean at most 0.1: 0.0500, 0.0500 to spare",
         "3 rows: 2 ok, 1 skipped.",
     ]

@@ -65,7 +65,7 @@ class Decision:
         if self.winner is None:
             return ""
         if self.runner_up is None:
-            return "No other variant meets the requirements."
+            return "No other variant that was checked meets the requirements."
         if (found := self.lead) is None:
             return f"The next best is {self.runner_up.name}."
         rounds = count(len(self.winner.turns.keys() & self.runner_up.turns.keys()), "round")
