@@ -99,8 +99,9 @@ def changed_answers(
 
 
 def compare(original: TaskScores, own: TaskScores) -> TaskResult:
-    # Unrounded, 0.9 - 0.89 would miss a bound of 0.01.
-    rows, drop = len(own.rows), round(original.score - own.score, 12)
+    rows, drop = len(own.rows), original.score - own.score
+    if own.left_out is None or own.has_answers:  # not a perplexity, whose score may be tiny
+        drop = round(drop, 12)  # or 0.9 - 0.89 would miss a bound of 0.01
     changed = len(_changed(original, own))
     if original.left_out is not None and own.left_out is not None:
         half = _jackknife([a - b for a, b in zip(original.left_out, own.left_out, strict=True)])
