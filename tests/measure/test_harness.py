@@ -18,7 +18,7 @@ from assay.generate.answering import Codec
 from assay.measure.harness import SessionLM, run_harness
 from assay.measure.tasks import score_variant
 from assay.pipeline import STAGES
-from assay.pipeline.preflight import check_tasks
+from assay.pipeline.preflight import check_local
 from assay.report.tasks import compare
 
 import damage
@@ -156,15 +156,15 @@ def config_of(**keys):
 def test_the_checks_before_any_job(monkeypatch):
     def refuses(message, **keys):
         with pytest.raises(AssayError, match=rf"c\.yaml: tasks\.t\.{message}"):
-            check_tasks(config_of(**keys), "c.yaml")
+            check_local(config_of(**keys), "c.yaml")
 
-    check_tasks(config_of(lm_eval="piqa", include_path=None), "c.yaml")
+    check_local(config_of(lm_eval="piqa", include_path=None), "c.yaml")
     refuses("lm_eval: there is no task hellaswagg. Did you mean hellaswag", lm_eval="hellaswagg")
     refuses("include_path: gone is no folder", include_path="gone")
     Path("base").write_text("process_docs: !function mine.process")
     write("own", include="../base")
     refuses("include_path: .*base runs Python")
-    check_tasks(config_of(trust_code=True), "c.yaml")
+    check_local(config_of(trust_code=True), "c.yaml")
     Path("rows.jsonl").unlink()
     refuses("include_path: a task reads rows.jsonl, which is no file", trust_code=True)
     monkeypatch.setattr("assay.sources.harness_files.find_spec", lambda _: None)

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from assay.config import Config
 from assay.config.tasks import TaskSection
 from assay.errors import AssayError
-from assay.pipeline.preflight import check_tasks
+from assay.pipeline.preflight import check_local
 from assay.sources import task_rows
 from assay.sources.task_rows import read_questions
 
@@ -105,7 +105,7 @@ def test_a_fault_is_found_before_any_job(content, keys, message, tmp_path, monke
     (tmp_path / "t.csv").write_text(content)
     config = Config(models={"m": "a/b"}, goal={}, tasks={"t": TASK | {"data": "t.csv"} | keys})
     with pytest.raises(AssayError, match=rf"^c\.yaml: tasks\.t\.{message}"):
-        check_tasks(config, "c.yaml")
+        check_local(config, "c.yaml")
 
 
 @pytest.mark.parametrize(

@@ -163,12 +163,6 @@ def _refuse_inputs_in_results(config: Config, problems: Problems) -> None:
                 refuse([user_path(named)])
 
 
-def check_tasks(config: Config, where: str) -> None:
-    with Problems(where) as problems:
-        _refuse_inputs_in_results(config, problems)
-        _check_tasks(config, problems)
-
-
 def _check_tasks(config: Config, problems: Problems) -> None:
     for name, task in config.tasks.items():
         if (key := f"tasks.{name}.{task.file_key}") not in problems:
